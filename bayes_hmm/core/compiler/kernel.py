@@ -1,0 +1,148 @@
+"""Compile a graph with Numba, cache it on disk, and call it on NumPy arrays."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+from pytensor import config
+from pytensor.graph.basic import Variable
+
+from bayes_hmm.core.compiler.graph import Walk
+from bayes_hmm.core.compiler.ir import INT, Code, Size, UnsupportedGraph, Value
+from bayes_hmm.core.compiler.native import Closure, last_error
+from bayes_hmm.core.compiler.tensor import Buffer
+
+_NAME = "KERNEL"
+LOCK = threading.RLock()
+
+
+class Kernel:
+    """A graph as one native function, which holds no state and releases the GIL.
+
+    Axes that are static in the inputs' types are compiled in; the others may change from call
+    to call. The caller makes sure that those agree with each other and that indices are in range.
+    """
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        code = Code()
+        known, position = {}, 0
+        origins: dict[Size, tuple[int, int]] = {}
+        for number, variable in enumerate(inputs):
+            shape: list[Size] = []
+            for axis, static in enumerate(variable.type.shape):
+                if static is None:
+                    static = code.slot("%args", position + 1 + axis, INT, early=True)
+                    code.arguments.add(static)
+                    origins[static] = number, axis
+                shape.append(static)
+            pointer = code.slot("%args", position, "ptr", early=True)
+            known[variable] = Buffer(code, shape, variable.type.dtype, pointer)
+            position += 1 + len(shape)
+        pointers = []
+        for variable in outputs:
+            pointers.append(code.slot("%args", position, "ptr", early=True))
+            position += 1 + variable.type.ndim
+
+        with LOCK:
+            sys.setrecursionlimit(max(sys.getrecursionlimit(), 10_000))  # Fused ops nest calls.
+            walk = Walk(code, dict(known))
+            walk.places = dict(zip(outputs, pointers, strict=True))
+            results = walk.run(outputs)
+            for variable, pointer, result in zip(outputs, pointers, results, strict=True):
+                if any(isinstance(size, Value) and size not in origins for size in result.shape):
+                    raise UnsupportedGraph("an output's shape is not one of the inputs' shapes")
+                if not (isinstance(result, Buffer) and result.pointer == pointer):
+                    Buffer(code, result.shape, variable.type.dtype, pointer).assign(result)
+            layout = tuple((x.type.dtype, x.type.ndim) for x in (*inputs, *outputs))
+            self._run, address = _compile(code.text(_NAME), layout)
+        self.closure = Closure(address, code.imports[1:])
+        self._dtypes = [np.dtype(x.type.dtype) for x in inputs]
+        self._static = [
+            (number, axis, size)
+            for number, x in enumerate(inputs)
+            for axis, size in enumerate(x.type.shape)
+            if size is not None
+        ]
+        self._outputs = [
+            ([origins.get(size, size) for size in result.shape], np.dtype(x.type.dtype))
+            for x, result in zip(outputs, results, strict=True)
+        ]
+
+    def __call__(self, *values: Any) -> list[np.ndarray]:
+        arrays = [np.asarray(x, dtype, "C") for x, dtype in zip(values, self._dtypes, strict=True)]
+        for number, axis, size in self._static:
+            if arrays[number].shape[axis] != size:
+                raise ValueError(
+                    f"input {number} has shape {arrays[number].shape}, expected {size} on axis {axis}"
+                )
+        results = [
+            np.empty([n if type(n) is int else arrays[n[0]].shape[n[1]] for n in shape], dtype)  # type: ignore[index]
+            for shape, dtype in self._outputs
+        ]
+        if self._run(self.closure.address, *arrays, *results):
+            raise last_error()
+        return results
+
+
+def call_closure(context: Any, builder: Any, closure: Any, types: Any, arrays: Any) -> Any:
+    """Emit, inside a Numba function, a call to a closure with a tuple of arrays."""
+    from llvmlite import ir
+    from numba.core import cgutils
+
+    word = ir.IntType(64)
+    words = []
+    for array_type, value in zip(types, cgutils.unpack_tuple(builder, arrays), strict=True):
+        array = context.make_array(array_type)(context, builder, value)
+        words += [builder.ptrtoint(array.data, word), *cgutils.unpack_tuple(builder, array.shape)]
+    table = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, words))
+    closure = builder.inttoptr(closure, word.as_pointer())
+    signature = ir.FunctionType(word, [word.as_pointer()] * 2)
+    function = builder.inttoptr(builder.load(closure), signature.as_pointer())
+    return builder.call(function, [closure, builder.bitcast(table, word.as_pointer())])
+
+
+def cached_source(source: str, name: str, environment: dict[str, Any], key: str) -> Callable:
+    """Define a function that Numba can cache in PyTensor's compile directory."""
+    from pytensor.link.numba.cache import compile_numba_function_src
+
+    digest = sha256(f"{source}{key}".encode()).hexdigest()
+    return compile_numba_function_src(source, name, environment, cache_key=digest)
+
+
+@cache
+def _compile(text: str, layout: tuple[tuple[str, int], ...]) -> tuple[Callable, int]:
+    """Return a Python entry point and the native address. The code is its own cache key."""
+    import numba
+    from llvmlite import binding
+
+    name = f"bayes_hmm_{sha256(f'{text}{layout}'.encode()).hexdigest()[:32]}"
+
+    @numba.extending.intrinsic
+    def launch(typing_context: Any, closure: Any, arrays: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            module = binding.parse_assembly(text.replace(f"@{_NAME}(", f"@{name}("))
+            module.triple = builder.module.triple
+            context.active_code_library.add_llvm_module(module)
+            return call_closure(context, builder, values[0], arrays, values[1])
+
+        return numba.int64(closure, arrays), generate
+
+    listed = "".join(f"a{i}, " for i in range(len(layout)))
+    source = f"def kernel(closure, {listed}): return launch(closure, ({listed}))"
+    arrays = [
+        numba.types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C", readonly=True)
+        for dtype, ndim in layout
+    ]
+    function = cached_source(source, "kernel", {"launch": launch}, name)
+    dispatcher = numba.njit(
+        numba.int64(numba.int64, *arrays),
+        nogil=True,
+        cache=config.numba__cache,
+        no_cfunc_wrapper=True,
+    )(function)
+    (compiled,) = dispatcher.overloads.values()
+    return dispatcher, compiled.library.get_pointer_to_function(name)

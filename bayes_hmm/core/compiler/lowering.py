@@ -1,0 +1,403 @@
+"""One rule for each tensor op. An op with no rule, or whose rule declines, runs in Python."""
+
+import math
+from typing import Any
+
+import numpy as np
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.conditional.op import IfElse
+from pytensor.graph.basic import Apply
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import ScalarOp
+from pytensor.tensor import basic, subtensor
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+
+from bayes_hmm.core.compiler import scalar
+from bayes_hmm.core.compiler import tensor as tensors
+from bayes_hmm.core.compiler.graph import Walk, lower
+from bayes_hmm.core.compiler.ir import BOOL, FLOAT, INT, Operand, Size, UnsupportedGraph, Value
+from bayes_hmm.core.compiler.ops import KernelOp, Recurrence
+from bayes_hmm.core.compiler.tensor import Buffer, Index, Span, Tensor, indices, materialise
+
+
+def _common_shape(inputs: tuple[Tensor, ...]) -> list[Size]:
+    def rank(size: Size) -> int:
+        return 2 if size == 1 else isinstance(size, Value)
+
+    return [min(sizes, key=rank) for sizes in zip(*(x.shape for x in inputs), strict=True)]
+
+
+def _spread(x: Tensor, to: list[Size]) -> Tensor:
+    """Broadcast, first storing what would otherwise be computed again for each repeat."""
+    repeated = len(x.shape) < len(to) or any(a == 1 != b for a, b in zip(x.shape, to, strict=True))
+    if repeated and x.cost > (0 if x.size < math.inf else 4):
+        x = x.code.once((x, "stored"), lambda: materialise(x))
+    return x.broadcast(to)
+
+
+@lower.register(Elemwise)
+@lower.register(ScalarOp)
+def _elemwise(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
+    scalar_op, size = getattr(op, "scalar_op", op), _common_shape(inputs)
+    if type(scalar_op).__name__ == "Second":
+        return _spread(inputs[1], size)
+    if (found := scalar.rule_for(scalar_op)) is None:
+        return NotImplemented
+    rule, costly = found
+    dtype, operands = node.outputs[0].type.dtype, [_spread(x, size) for x in inputs]
+
+    def element(index: Index) -> Operand:
+        values = (x[index] for x in operands)
+        return scalar.apply(walk.code, scalar_op, rule, scalar.kind_for(dtype), *values)
+
+    cost = sum(x.cost for x in operands) + (tensors.COSTLY if costly else 1)
+    # Small integers are shapes, which must stay visible to the rules that read them.
+    is_shape = scalar.kind_for(dtype) != FLOAT and tensors.count(size) <= 8
+    is_shape = is_shape and all(x.kind != FLOAT and x.cost == 0 for x in operands)
+    return Tensor(walk.code, size, dtype, element, 0 if is_shape else cost)
+
+
+@lower.register
+def _dimshuffle(op: DimShuffle, walk: Walk, node: Apply, x: Tensor) -> Tensor:
+    order = list(op.new_order)
+    if len(order) > len(x.shape) and x.size < math.inf and x.cost > 0:
+        x = materialise(x)  # New axes are there to be broadcast.
+    size = [1 if axis == "x" else x.shape[axis] for axis in order]
+    source = [order.index(axis) if axis in order else None for axis in range(len(x.shape))]
+    return x.view(size, lambda index: tuple(0 if i is None else index[i] for i in source))
+
+
+def _reduce(x: Tensor, axes: Any, name: str, dtype: str) -> Tensor:
+    kind = scalar.kind_for(dtype)
+    largest = {FLOAT: math.inf, INT: 2**63 - 1, BOOL: True}[kind]
+    identity = {
+        "Mul": 1,
+        "AND": -1,
+        "Minimum": largest,
+        "Maximum": False if kind == BOOL else -largest,
+    }
+    rule = scalar.RULES[name]
+
+    def combine(a: Operand, b: Operand) -> Operand:
+        return rule(x.code, kind, a, b)
+
+    return tensors.reduce(x, sorted(axes), combine, identity.get(name, 0), dtype)
+
+
+@lower.register
+def _careduce(op: CAReduce, walk: Walk, node: Apply, x: Tensor) -> Any:
+    name = type(op.scalar_op).__name__
+    if name not in scalar.RULES:
+        return NotImplemented
+    axes = range(len(x.shape)) if op.axis is None else op.axis
+    return _reduce(x, axes, name, node.outputs[0].type.dtype)
+
+
+@lower.register(Dot)
+@lower.register(Blockwise)
+def _matmul(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
+    if not isinstance(getattr(op, "core_op", op), Dot):
+        return NotImplemented
+    a, b = inputs
+    a = a.view([*a.shape, 1], lambda index: index[:-1])
+    b = b.view([*b.shape[:-2], 1, *b.shape[-2:]], lambda index: (*index[:-3], *index[-2:]))
+    size, dtype = _common_shape((a, b)), node.outputs[0].type.dtype
+    a, b = _spread(a, size), _spread(b, size)
+
+    def element(index: Index) -> Operand:
+        return scalar.multiply(walk.code, scalar.kind_for(dtype), a[index], b[index])
+
+    product = Tensor(walk.code, size, dtype, element, a.cost + b.cost + 1)
+    return _reduce(product, [len(size) - 2], "Add", dtype)
+
+
+@lower.register(basic.ScalarFromTensor)
+@lower.register(basic.TensorFromScalar)
+@lower.register(SpecifyShape)
+@lower.register(TypeCastingOp)
+def _same(op: Any, walk: Walk, node: Apply, x: Tensor, *_: Any) -> Tensor:
+    return x
+
+
+@lower.register
+def _check(op: CheckAndRaise, walk: Walk, node: Apply, x: Tensor, *conditions: Tensor) -> Tensor:
+    """As in PyMC's compiled functions, invalid parameters have a log density of ``-inf``."""
+    if x.kind != FLOAT:
+        return x
+    code = walk.code
+    valid = scalar.multiply(code, BOOL, *(test[()] for test in conditions))
+    failed = -math.inf if op.exc_type.__name__ == "ParameterValueError" else math.nan
+    return Tensor(code, x.shape, x.dtype, lambda i: code.select(valid, x[i], failed), x.cost + 1)
+
+
+def _listed(walk: Walk, items: list[Any], dtype: str) -> Tensor:
+    if not any(isinstance(item, Value) for item in items):
+        return tensors.constant(walk.code, np.array(items, dtype))
+    stored = Buffer(walk.code, [len(items)], dtype)
+    for position, item in enumerate(items):
+        stored.store((position,), item)
+    return Tensor(
+        walk.code, [len(items)], dtype, lambda i: items[i[0]] if type(i[0]) is int else stored[i]
+    )
+
+
+@lower.register
+def _shape(op: Shape, walk: Walk, node: Apply, x: Tensor) -> Tensor:
+    return _listed(walk, list(x.shape), "int64")
+
+
+@lower.register
+def _shape_i(op: Shape_i, walk: Walk, node: Apply, x: Tensor) -> Tensor:
+    return Tensor(walk.code, [], "int64", lambda _: x.shape[op.i])
+
+
+@lower.register
+def _make_vector(op: basic.MakeVector, walk: Walk, node: Apply, *items: Tensor) -> Tensor:
+    return _listed(walk, [item[()] for item in items], op.dtype)
+
+
+@lower.register
+def _alloc(op: basic.Alloc, walk: Walk, node: Apply, x: Tensor, *size: Tensor) -> Tensor:
+    return _spread(x, [length.items()[0] for length in size])
+
+
+@lower.register
+def _arange(op: basic.ARange, walk: Walk, node: Apply, *bounds: Tensor) -> Any:
+    start, stop, step = (bound.items()[0] for bound in bounds)
+    if (start, step) != (0, 1):
+        return NotImplemented
+    result = Tensor(walk.code, [stop], op.dtype, lambda i: result.by_lane(lambda j: j[0], i))
+    return result
+
+
+@lower.register
+def _reshape(op: Reshape, walk: Walk, node: Apply, x: Tensor, size: Tensor) -> Tensor:
+    sizes = size.items()
+    if -1 in sizes:
+        if x.size == math.inf:
+            raise UnsupportedGraph("a reshape infers a long axis")
+        sizes[sizes.index(-1)] = int(x.size) // -math.prod(sizes)
+    return Buffer(walk.code, sizes, x.dtype, materialise(x).pointer)
+
+
+def _slicing(x: Tensor, op: Any, positions: tuple[Tensor, ...]) -> tuple[list[Size], Any] | None:
+    """The shape of ``x[...]``, and the map from its indices to those of `x`."""
+    code = x.code
+    given = subtensor.indices_from_subtensor([p[()] for p in positions], op.idx_list)
+    size: list[Size] = []
+    plan: list[tuple[Size, int]] = []
+    for entry, length in zip([*given, *[slice(None)] * len(x.shape)], x.shape, strict=False):
+        if not isinstance(entry, slice):
+            plan.append((_wrapped(x, entry, length), 0))
+        elif any(isinstance(bound, Value) for bound in (entry.start, entry.stop, entry.step)):
+            return None
+        elif isinstance(length, int):
+            chosen = range(length)[entry]
+            plan.append((chosen.start, chosen.step))
+            size.append(len(chosen))
+        elif entry in (slice(None), slice(None, None, -1)):
+            plan.append((code.offset(length, -1), -1) if entry.step else (0, 1))
+            size.append(length)
+        else:
+            raise UnsupportedGraph("a slice shortens a long axis")
+
+    def locate(index: Index) -> Index | None:
+        remaining, located = iter(index), []
+        for start, step in plan:
+            i = next(remaining) if step else 0
+            if isinstance(i, Span) and step != 1:
+                return None
+            span = isinstance(i, Span)
+            located.append(
+                Span(code.offset(start, i.start), i.lanes) if span else code.offset(start, i, step)
+            )
+        return tuple(located)
+
+    return size, locate
+
+
+def _wrapped(x: Tensor, position: Any, length: Size) -> Size:
+    """Negative positions count from the end."""
+    if not isinstance(position, Value):
+        return x.code.offset(length, position) if position < 0 else position
+    negative = x.code.compare("lt", position, 0)
+    return x.code.select(negative, x.code.offset(length, position), position, INT)
+
+
+@lower.register
+def _subtensor(op: subtensor.Subtensor, walk: Walk, node: Apply, x: Tensor, *at: Tensor) -> Any:
+    if (found := _slicing(x, op, at)) is None:
+        return NotImplemented
+    size, locate = found
+    if x.cost >= tensors.COSTLY:
+        x = materialise(x)
+
+    def element(index: Index) -> Operand:
+        located = locate(index)
+        return x.by_lane(element, index) if located is None else x[located]
+
+    return Tensor(walk.code, size, x.dtype, element, x.cost)
+
+
+def _update(op: Any, result: Buffer, index: Index, value: Operand) -> None:
+    if not op.set_instead_of_inc:
+        value = scalar.add(result.code, result.kind, result.load(index), value)
+    result.store(index, value)
+
+
+@lower.register
+def _inc_subtensor(
+    op: subtensor.IncSubtensor, walk: Walk, node: Apply, x: Tensor, y: Tensor, *at: Tensor
+) -> Any:
+    if (found := _slicing(x, op, at)) is None:
+        return NotImplemented
+    size, locate = found
+    result, y = walk.buffer(node.outputs[0], x.shape).assign(x), _spread(y, size)
+    for index in indices(walk.code, size):
+        whole = locate(index) is not None
+        for part in [index] if whole else tensors.lanes(walk.code, index):
+            _update(op, result, locate(part), y[part])
+    return result
+
+
+def _row(x: Tensor, rows: Tensor, index: Index) -> Index:
+    position = rows[index[: len(rows.shape)]]
+    if not rows.dtype.startswith("u"):
+        position = _wrapped(x, position, x.shape[0])
+    return (position, *index[len(rows.shape) :])
+
+
+def _takes_rows(op: Any, at: tuple[Tensor, ...]) -> bool:
+    return op.idx_list[0] == 0 and len(at) == 1 and at[0].kind == INT
+
+
+@lower.register
+def _take(op: subtensor.AdvancedSubtensor, walk: Walk, node: Apply, x: Tensor, *at: Tensor) -> Any:
+    if not _takes_rows(op, at):
+        return NotImplemented
+    rows, table = at[0], materialise(x) if x.cost > 0 else x
+
+    def element(index: Index) -> Operand:
+        if tensors.width_of(index[: len(rows.shape)]) > 1:
+            return table.by_lane(element, index)
+        return table[_row(table, rows, index)]
+
+    return Tensor(walk.code, [*rows.shape, *x.shape[1:]], x.dtype, element)
+
+
+@lower.register
+def _scatter(
+    op: subtensor.AdvancedIncSubtensor, walk: Walk, node: Apply, x: Tensor, y: Tensor, *at: Tensor
+) -> Any:
+    if not _takes_rows(op, at) or op.ignore_duplicates:
+        return NotImplemented
+    rows, result = at[0], walk.buffer(node.outputs[0], x.shape).assign(x)
+    y = _spread(y, [*rows.shape, *x.shape[1:]])
+    for outer in indices(walk.code, rows.shape, widest=1, long_lanes=1, work=16):
+        for inner in indices(walk.code, x.shape[1:]):
+            _update(op, result, _row(x, rows, (*outer, *inner)), y[(*outer, *inner)])
+    return result
+
+
+def _shifted(x: Tensor, index: Index, axis: int, by: int) -> Index:
+    i = index[axis]
+    moved = (
+        Span(x.code.offset(i.start, by), i.lanes) if isinstance(i, Span) else x.code.offset(i, by)
+    )
+    return (*index[:axis], moved, *index[axis + 1 :])
+
+
+@lower.register
+def _join(op: basic.Join, walk: Walk, node: Apply, *parts: Tensor) -> Any:
+    lengths: list[Any] = [part.shape[op.axis] for part in parts]
+    if tensors.count(lengths) == math.inf:
+        raise UnsupportedGraph("a join lengthens a long axis")
+    if parts[0].kind == INT and len(parts[0].shape) == 1 and sum(lengths) <= 8:
+        return _listed(walk, [x for part in parts for x in part.items()], parts[0].dtype)
+    size = _common_shape(parts)
+    size[op.axis] = sum(lengths)
+    result = walk.buffer(node.outputs[0], size)
+    for number, part in enumerate(parts):
+        for index in indices(walk.code, part.shape):
+            result.store(_shifted(part, index, op.axis, sum(lengths[:number])), part[index])
+    return result
+
+
+@lower.register
+def _split(op: basic.Split, walk: Walk, node: Apply, x: Tensor, sizes: Tensor) -> Any:
+    lengths = sizes.items()
+    if tensors.count(lengths) == math.inf:
+        raise UnsupportedGraph("a split shortens a long axis")
+
+    def part(start: int, length: int) -> Tensor:
+        size = [*x.shape[: op.axis], length, *x.shape[op.axis + 1 :]]
+        return x.view(size, lambda index: _shifted(x, index, op.axis, start))
+
+    return [part(sum(lengths[:number]), length) for number, length in enumerate(lengths)]
+
+
+@lower.register
+def _inline(op: OpFromGraph, walk: Walk, node: Apply, *inputs: Tensor) -> list[Tensor]:
+    stored = [materialise(x) if x.cost >= tensors.COSTLY else x for x in inputs]
+    return Walk(walk.code, dict(zip(op.fgraph.inputs, stored, strict=True))).run(op.fgraph.outputs)
+
+
+@lower.register
+def _recurrence(op: Recurrence, walk: Walk, node: Apply, *inputs: Tensor) -> list[Tensor]:
+    """Emit the scan's own inner graph as the body of one loop, which allocates nothing."""
+    code, scan = walk.code, op.scan.op
+    first, last = scan.info.n_seqs, scan.info.n_seqs + scan.info.n_sit_sot
+    carries = [Buffer(code, x.shape, x.dtype).assign(x) for x in inputs[first:last]]
+    given = dict(zip(op.fgraph.inputs, inputs, strict=True))
+    outer = Walk(code, given).run(scan.outer_non_seqs(op.scan.inputs))
+    # A private copy can be held in registers, since no store in the loop can touch it.
+    constants = [Buffer(code, x.shape, x.dtype).assign(x) for x in outer]
+    steps = inputs[0].shape[0]
+    rows = [
+        walk.buffer(variable, [steps, *inner.type.shape])
+        for variable, inner in zip(
+            node.outputs[len(carries) :], scan.inner_outputs[len(carries) :], strict=True
+        )
+    ]
+    with code.loop(0, steps) as t:
+        current = [x.view(x.shape[1:], lambda index: (t, *index)) for x in inputs[:first]]
+        carried = [x.view(x.shape, lambda index: index) for x in carries]
+        known = dict(zip(scan.inner_inputs, [*current, *carried, *constants], strict=True))
+        results = Walk(code, known).run(scan.inner_outputs)
+        for buffer, result in zip(rows, results[len(carries) :], strict=True):
+            for index in indices(code, result.shape):
+                buffer.store((t, *index), result[index])
+        updated = [materialise(result) for result in results[: len(carries)]]
+        for carry, result in zip(carries, updated, strict=True):
+            carry.assign(result)
+    return [*carries, *rows]
+
+
+def _call(op: KernelOp, walk: Walk, inputs: list[Tensor], results: list[Buffer]) -> None:
+    k = op.sizes([x.shape for x in inputs])["k"]
+    closure = walk.code.slot(walk.code.imported(op.closures()).text, k, "ptr")
+    walk.call(closure, [*map(materialise, inputs), *results])
+
+
+@lower.register
+def _kernel_op(op: KernelOp, walk: Walk, node: Apply, *inputs: Tensor) -> list[Buffer]:
+    shapes = op.infer_shape(node, [x.shape for x in inputs])
+    results = [walk.buffer(*pair) for pair in zip(node.outputs, shapes, strict=True)]
+    _call(op, walk, list(inputs), results)
+    return results
+
+
+@lower.register
+def _ifelse(op: IfElse, walk: Walk, node: Apply, condition: Tensor, *first: Tensor) -> Any:
+    """Keep the first results, or else overwrite them with those of a `KernelOp`."""
+    other = node.inputs[-1].owner
+    if other is None or not isinstance(other.op, KernelOp):
+        raise UnsupportedGraph("the second branch of an ifelse is not a kernel")
+    results = [walk.buffer(x, y.shape).assign(y) for x, y in zip(node.outputs, first, strict=True)]
+    with walk.code.when(walk.code.compare("eq", condition[()], 0)):
+        _call(other.op, walk, [walk[x] for x in other.inputs], results)
+    return results
