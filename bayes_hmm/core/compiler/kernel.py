@@ -72,13 +72,17 @@ class Kernel:
             for x, result in zip(outputs, results, strict=True)
         ]
 
-    def __call__(self, *values: Any) -> list[np.ndarray]:
+    def coerced(self, values: Sequence[Any]) -> list[np.ndarray]:
+        """The inputs with the dtypes, order and static shapes that the code assumes."""
         arrays = [np.asarray(x, dtype, "C") for x, dtype in zip(values, self._dtypes, strict=True)]
         for number, axis, size in self._static:
             if arrays[number].shape[axis] != size:
-                raise ValueError(
-                    f"input {number} has shape {arrays[number].shape}, expected {size} on axis {axis}"
-                )
+                shape = arrays[number].shape
+                raise ValueError(f"input {number} has shape {shape}, not {size} on axis {axis}")
+        return arrays
+
+    def __call__(self, *values: Any) -> list[np.ndarray]:
+        arrays = self.coerced(values)
         results = [
             np.empty([n if type(n) is int else arrays[n[0]].shape[n[1]] for n in shape], dtype)  # type: ignore[index]
             for shape, dtype in self._outputs
@@ -109,7 +113,9 @@ def cached_source(source: str, name: str, environment: dict[str, Any], key: str)
     """Define a function that Numba can cache in PyTensor's compile directory."""
     from pytensor.link.numba.cache import compile_numba_function_src
 
-    digest = sha256(f"{source}{key}".encode()).hexdigest()
+    # Numba imports the function's module when it loads it from the cache.
+    environment = {"__name__": __name__, **environment}
+    digest = sha256(f"{__name__}{source}{key}".encode()).hexdigest()
     return compile_numba_function_src(source, name, environment, cache_key=digest)
 
 

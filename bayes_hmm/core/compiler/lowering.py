@@ -68,7 +68,11 @@ def _dimshuffle(op: DimShuffle, walk: Walk, node: Apply, x: Tensor) -> Tensor:
         x = materialise(x)  # New axes are there to be broadcast.
     size = [1 if axis == "x" else x.shape[axis] for axis in order]
     source = [order.index(axis) if axis in order else None for axis in range(len(x.shape))]
-    return x.view(size, lambda index: tuple(0 if i is None else index[i] for i in source))
+    view = x.view(size, lambda index: tuple(0 if i is None else index[i] for i in source))
+    wide = [axis for axis in order if axis != "x" and x.shape[axis] != 1]
+    # A transposed read is slower, so a small tensor is laid out afresh before it is broadcast.
+    view.cost += x.size < math.inf and wide != sorted(wide)
+    return view
 
 
 def _reduce(x: Tensor, axes: Any, name: str, dtype: str) -> Tensor:
@@ -206,15 +210,16 @@ def _slicing(x: Tensor, op: Any, positions: tuple[Tensor, ...]) -> tuple[list[Si
             raise UnsupportedGraph("a slice shortens a long axis")
 
     def locate(index: Index) -> Index | None:
-        remaining, located = iter(index), []
+        remaining = iter(index)
+        located: list[Span | Size] = []
         for start, step in plan:
             i = next(remaining) if step else 0
             if isinstance(i, Span) and step != 1:
                 return None
-            span = isinstance(i, Span)
-            located.append(
-                Span(code.offset(start, i.start), i.lanes) if span else code.offset(start, i, step)
-            )
+            if isinstance(i, Span):
+                located.append(Span(code.offset(start, i.start), i.lanes))
+            else:
+                located.append(code.offset(start, i, step))
         return tuple(located)
 
     return size, locate

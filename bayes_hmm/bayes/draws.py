@@ -1,0 +1,110 @@
+"""Posterior draws as a sequence of models, and statistics over them in bounded memory."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayes_hmm.parallel import ordered_map
+from bayes_hmm.programs import Arrays
+
+_THREADED_CELLS = 10_000  # Below this, Python's share of the work makes threads slower.
+_BATCH_CELLS = 2_000_000
+_TAIL_CELLS = 50_000_000
+
+
+class Band(NamedTuple):
+    """A posterior estimate and the ends of a central interval around it."""
+
+    estimate: Any
+    lower: Any
+    upper: Any
+
+
+class Draws(Sequence):
+    """The numbers of one model for each draw. `derive` maps stored values to those numbers."""
+
+    def __init__(
+        self, stored: Arrays, known: Arrays, derive: Callable[[Arrays], Arrays] | None = None
+    ) -> None:
+        self.stored, self.known, self.derive = stored, known, derive
+
+    def __len__(self) -> int:
+        return len(next(iter(self.stored.values())))
+
+    def __getitem__(self, draw: Any) -> Any:
+        if draw >= len(self):
+            raise IndexError(draw)
+        values = {name: x[draw, ...] for name, x in self.stored.items()}
+        return {**self.known, **values} if self.derive is None else self.derive(values)
+
+    def thinned(self, count: int | None) -> "Draws":
+        """At most `count` draws, evenly spread over the chains."""
+        if count is not None and count < 1:
+            raise ValueError(f"draws must be at least 1, not {count}")
+        if count is None or count >= len(self):
+            return self
+        kept = np.linspace(0, len(self) - 1, count).round().astype(int)
+        return Draws({name: x[kept] for name, x in self.stored.items()}, self.known, self.derive)
+
+
+def batches[T](function: Callable[[range], T], count: int, cells: int) -> Iterator[T]:
+    """Apply `function` to ranges of draws. `cells` is the size of one draw's work."""
+    size = max(1, min(100, _BATCH_CELLS // cells))
+    ranges = [range(start, min(start + size, count)) for start in range(0, count, size)]
+    return ordered_map(function, ranges) if cells >= _THREADED_CELLS else map(function, ranges)
+
+
+def stacked(function: Callable[[int], np.ndarray], count: int, cells: int) -> np.ndarray:
+    result, start = None, 0
+    for part in batches(lambda draws: np.array([function(i) for i in draws]), count, cells):
+        result = np.empty((count, *part.shape[1:]), part.dtype) if result is None else result
+        result[start : start + len(part)] = part
+        start += len(part)
+    return result  # type: ignore[return-value]
+
+
+def mean(function: Callable[[int], Any], count: int, cells: int) -> Any:
+    def total(draws: range) -> Any:
+        result = np.array(function(draws[0]), np.float64)
+        for draw in draws[1:]:
+            result += function(draw)
+        return result
+
+    return sum(batches(total, count, cells)) / count
+
+
+def tail_of(probability: float) -> float:
+    if not 0 < probability < 1:
+        raise ValueError(f"interval must be a probability between 0 and 1, not {probability!r}")
+    return (1 - probability) / 2
+
+
+def band(function: Callable[[int], np.ndarray], count: int, cells: int, probability: float) -> Band:
+    """The mean and the interval, keeping only the tails, and thinning if even those are too large."""
+    tail = tail_of(probability)
+    stride = max(1, min(count // 100, math.ceil(4 * tail * count * cells / _TAIL_CELLS)))
+    kept = max(1, math.ceil(tail * len(range(0, count, stride))))
+    total, pool, size = 0.0, [], 0
+
+    def work(draws: range) -> tuple[np.ndarray, np.ndarray]:
+        values = np.array([function(i) for i in draws])
+        return values.sum(0), values[-draws[0] % stride :: stride]
+
+    def tails() -> np.ndarray:
+        values = np.concatenate([part.reshape(len(part), -1).T for part in pool], axis=1)
+        values.sort()
+        return (
+            values
+            if values.shape[1] <= 2 * kept
+            else np.concatenate([values[:, :kept], values[:, -kept:]], axis=1)
+        )
+
+    for subtotal, values in batches(work, count, cells):
+        total, size = total + subtotal, size + len(values)
+        pool += [values] * bool(len(values))
+        if size >= 4 * kept:
+            pool, size = [tails().T], 2 * kept
+    ends, shape = tails(), np.shape(total)
+    return Band(total / count, ends[:, kept - 1].reshape(shape), ends[:, -kept].reshape(shape))

@@ -1,0 +1,102 @@
+"""Draws as an ArviZ DataTree, with the user's labels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.programs import Arrays
+
+OBSERVED_NAME = "y"
+SAMPLE_DIMS = ("chain", "draw")
+
+
+def _index(labels: Any) -> pd.Index:
+    """Labels that netCDF can hold: numbers, times without a zone, or else text."""
+    index = pd.Index(labels, tupleize_cols=False)
+    if isinstance(index, pd.PeriodIndex):
+        return index.to_timestamp()
+    if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
+        return index.tz_convert(None)
+    plain = isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufmM"
+    return pd.Index(
+        index if plain else [str(x) for x in index], dtype=None if plain else object
+    ).rename(None)
+
+
+def observed_dims(dataset: Dataset) -> tuple[str, ...]:
+    return ("time", "column")[: 1 + dataset.structure.emission.ndim]
+
+
+def coordinates(dataset: Dataset) -> dict[str, pd.Index]:
+    structure, data = dataset.structure, dataset.data
+    axes = [axis for v in structure.learned for axis in v.axes]
+    labels: dict[str, Any] = {axis.name: axis.labels or range(axis.size) for axis in axes}
+    time = data.labels()
+    if time is None or not time.is_unique or isinstance(time, pd.MultiIndex):
+        time = range(data.n_steps) if data.order is None else data.order
+    labels |= {"state": structure.states.listed(), "time": time}
+    if structure.emission.ndim:
+        labels["column"] = structure.emission.column_names()
+    return {name: _index(x) for name, x in labels.items()}
+
+
+def posterior_group(dataset: Dataset, draws: Arrays, attrs: dict[str, Any]) -> xr.Dataset:
+    """`draws` has the axes (chain, draw, ...)."""
+    variables = {
+        v.name: ((*SAMPLE_DIMS, *(axis.name for axis in v.axes)), draws[v.name])
+        for v in dataset.structure.learned
+    }
+    group = xr.Dataset(variables, attrs=attrs)
+    counted = {dim: np.arange(group.sizes[dim]) for dim in SAMPLE_DIMS}
+    return group.assign_coords(
+        counted | {k: x for k, x in coordinates(dataset).items() if k in group.dims}
+    )
+
+
+def observed_group(dataset: Dataset) -> xr.Dataset:
+    dims, labels = observed_dims(dataset), coordinates(dataset)
+    return xr.Dataset(
+        {OBSERVED_NAME: (dims, dataset.observations())}, {dim: labels[dim] for dim in dims}
+    )
+
+
+class Deferred(BackendArray):
+    """An array that is computed when it is first read, as xarray does for arrays in files."""
+
+    MARK = "computed_on_demand"
+
+    def __init__(
+        self, compute: Callable[[], np.ndarray], shape: tuple[int, ...], dtype: Any
+    ) -> None:
+        self._compute, self.shape, self.dtype = compute, shape, np.dtype(dtype)
+        self._values: np.ndarray | None = None
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        if self._values is None:
+            self._values = self._compute().reshape(self.shape).astype(self.dtype, copy=False)
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.BASIC, self._values.__getitem__
+        )
+
+    def __deepcopy__(self, memo: Any) -> "Deferred":
+        return self
+
+
+def deferred(
+    name: str, compute: Callable[[], np.ndarray], like: xr.DataArray, posterior: Any, dtype: Any
+) -> xr.Dataset:
+    """A value for each draw and observation, which is computed when it is first read."""
+    shape = (*(posterior.sizes[dim] for dim in SAMPLE_DIMS), *like.shape)
+    values = indexing.MemoryCachedArray(
+        indexing.LazilyIndexedArray(Deferred(compute, shape, dtype))
+    )
+    coords = {dim: posterior[dim].to_numpy() for dim in SAMPLE_DIMS} | dict(like.coords)
+    return xr.Dataset(
+        {name: xr.Variable((*SAMPLE_DIMS, *like.dims), values, {Deferred.MARK: 1})}, coords
+    )

@@ -1,0 +1,284 @@
+"""Work out which sequences the caller means."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_hmm.data.sequences import Sequences
+from bayes_hmm.data.values import Raw
+
+MAX_STEPS = 2**31 - 1
+_ONE = np.zeros(1, dtype=np.int64)
+_NESTED = (
+    list,
+    tuple,
+    np.ndarray,
+    pd.Series,
+    pd.DataFrame,
+    range,
+    pd.api.extensions.ExtensionArray,
+)
+
+
+def read(
+    y: Any,
+    ndim: int,
+    *,
+    lengths: Any = None,
+    groups: Any = None,
+    covariates: Any = None,
+    times: Any = None,
+    known_states: Any = None,
+) -> Sequences:
+    """Concatenate `y`, whose observations have `ndim` axes, and line the rest up with it."""
+    if lengths is not None and groups is not None:
+        raise ValueError("Give lengths= or groups=, not both")
+    concatenated = lengths is not None or groups is not None
+    if isinstance(y, Iterator):
+        raise TypeError("The observations are an iterator, which may be endless; pass a list")
+    if _is_several(y, ndim, concatenated):
+        if concatenated:
+            raise ValueError(
+                "lengths= and groups= split one concatenation, but y is already several sequences"
+            )
+        data = _several(y, ndim)
+    else:
+        raw, index = _one(y, ndim)
+        data = Sequences(raw, _ONE, index=None if index is None else [index])
+    if not 0 < data.n_steps <= MAX_STEPS:
+        raise ValueError(
+            f"There are {data.n_steps:,} steps, more than the limit of {MAX_STEPS:,}"
+            if data.n_steps
+            else "There are no observations"
+        )
+    if covariates is not None:
+        data.covariates = _frame(covariates, data)
+    if times is not None:
+        data.times = _times(aligned(times, "times", data))
+    if known_states is not None:
+        data.known_states = aligned(known_states, "known_states", data)
+    if lengths is not None:
+        data.starts = _starts(lengths, data.n_steps)
+    return data if groups is None else _grouped(data, groups)
+
+
+def _is_several(y: Any, ndim: int, concatenated: bool) -> bool:
+    if isinstance(y, np.ndarray) and y.dtype != object:
+        if y.ndim != ndim + 2 or (ndim == 0 and y.shape[1] == 1):
+            return False
+        if ndim == 0 and (y.shape[0] > y.shape[1] or concatenated):
+            raise ValueError(
+                f"y has shape {y.shape}, but this family takes one value per step. If the rows "
+                "are sequences, pass list(y); if the columns are, list(y.T). If each row is one "
+                "observation, use bh.MvNormal or bh.Independent"
+            )
+        return True
+    if not isinstance(y, list | tuple | np.ndarray | pd.Series) or getattr(y, "ndim", 1) != 1:
+        return False
+    first = next(iter(y), None)
+    if not isinstance(first, _NESTED) or getattr(first, "ndim", 1) == 0:
+        return False
+    if ndim == 0:
+        return not (concatenated and all(len(row) == 1 for row in y))
+    if isinstance(first, list | tuple):
+        return isinstance(next(iter(first), None), _NESTED)
+    return np.ndim(first) > 1
+
+
+def _several(y: Any, ndim: int) -> Sequences:
+    if isinstance(y, np.ndarray) and y.dtype != object:
+        raw, _ = _one(y.reshape(-1, *y.shape[2:]), ndim)
+        return Sequences(raw, np.arange(len(y)) * y.shape[1], "stack")
+    y = list(y)
+    index = None
+    if all(type(part) is np.ndarray and part.ndim == ndim + 1 for part in y):
+        arrays, raw = y, Raw(y[0])
+    else:
+        for number, part in enumerate(y):
+            if not isinstance(part, (*_NESTED, str)):
+                raise ValueError(f"y mixes sequences with single values: item {number} is {part!r}")
+        raws, indices = zip(*(_one(_same_columns(part, y[0]), ndim) for part in y), strict=True)
+        arrays, raw = [part.values for part in raws], raws[0]
+        index = list(indices) if any(labels is not None for labels in indices) else None
+        if any(part.categories != raw.categories for part in raws):
+            raw = raw._replace(categories=None)
+    lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+    if not lengths.all():
+        raise ValueError(f"Sequence {lengths.argmin()} has no observations")
+    if ndim and len({x.shape[1] for x in arrays}) > 1:
+        number = next(i for i, x in enumerate(arrays) if x.shape[1] != arrays[0].shape[1])
+        raise ValueError(
+            f"Sequence {number} has {arrays[number].shape[1]} columns, "
+            f"but sequence 0 has {arrays[0].shape[1]}"
+        )
+    if len({x.dtype.kind in "SU" for x in arrays}) > 1:  # NumPy would turn numbers into text.
+        arrays = [
+            x.astype(str).astype(object) if x.dtype.kind == "S" else x.astype(object)
+            for x in arrays
+        ]
+    values = np.concatenate(arrays)
+    return Sequences(raw._replace(values=values), lengths.cumsum() - lengths, "list", index)
+
+
+def _same_columns(part: Any, first: Any) -> Any:
+    if not (isinstance(part, pd.DataFrame) and isinstance(first, pd.DataFrame)):
+        return part
+    if set(part.columns) != set(first.columns):
+        raise ValueError(
+            f"The sequences have different columns: {list(first.columns)} and {list(part.columns)}"
+        )
+    return part[first.columns]
+
+
+def _one(y: Any, ndim: int) -> tuple[Raw, pd.Index | None]:
+    columns = categories = index = None
+    if type(y) is np.ndarray:
+        values = y
+    elif isinstance(y, pd.Series | pd.DataFrame | pd.Index | pd.api.extensions.ExtensionArray):
+        index = getattr(y, "index", None)
+        frame = y if isinstance(y, pd.DataFrame) else pd.Series(y).to_frame()
+        columns = tuple(frame.columns) if frame is y else None
+        categories = tuple(
+            tuple(dtype.categories) if isinstance(dtype, pd.CategoricalDtype) else None
+            for dtype in frame.dtypes
+        )
+        values = _from_pandas(frame)
+    elif isinstance(y, str):
+        encoding, dtype = ("ascii", "S1") if y.isascii() else ("utf-32-le", "<U1")
+        values = np.frombuffer(y.encode(encoding), dtype)
+    elif isinstance(y, Mapping):
+        return _one(pd.DataFrame(y), ndim)[0], None
+    else:
+        values = _as_array(y)
+    if values.ndim == 0:
+        raise ValueError(f"Expected a sequence of observations, not {y!r}")
+    if ndim == 0 and values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif ndim == 1 and values.ndim == 1:
+        values = values[:, None]
+    if values.ndim != ndim + 1:
+        expected = "one value" if ndim == 0 else "one row"
+        raise ValueError(
+            f"A sequence has shape {values.shape}, but this family takes {expected} per step"
+            + (". Select one column, or use bh.MvNormal or bh.Independent" if ndim == 0 else "")
+        )
+    return Raw(values, columns, categories), index
+
+
+def _as_array(y: Any) -> np.ndarray:
+    if isinstance(y, np.ma.MaskedArray):
+        numeric = y.dtype.kind in "biuf"
+        return np.where(np.ma.getmaskarray(y), np.nan if numeric else None, y.data)  # type: ignore[arg-type]
+    if not isinstance(y, list | tuple):
+        return np.asarray(y)
+    if any(x is np.ma.masked for x in y):
+        y = [None if x is np.ma.masked else x for x in y]
+    try:
+        values = np.asarray(y)
+    except ValueError:
+        raise ValueError("The rows of a sequence have different lengths") from None
+    # NumPy would turn the NaN or the number in a list of words into a word.
+    return np.array(y, dtype=object) if values.dtype.kind in "SU" else values
+
+
+def _from_pandas(frame: pd.DataFrame) -> np.ndarray:
+    if not all(dtype.kind in "biuf" for dtype in frame.dtypes):
+        return frame.astype(object).to_numpy()
+    if all(isinstance(dtype, np.dtype) for dtype in frame.dtypes) and frame.dtypes.nunique() == 1:
+        return frame.to_numpy()
+    return frame.to_numpy(np.float64, na_value=np.nan)
+
+
+def aligned(x: Any, name: str, data: Sequences) -> np.ndarray:
+    """One value for each row of the observations, in the order in which they were given."""
+    if data.container != "one" and isinstance(x, list | tuple) and len(x) == len(data.starts):
+        x = [[None] * n if part is None else part for part, n in zip(x, data.lengths, strict=True)]
+        x = [list(part) if isinstance(part, str) and len(part) > 1 else part for part in x]
+    if data.container == "stack" and np.ndim(x) == 2:
+        x = list(x)
+    _check_index(x, name, data)
+    other = read(x, 0)
+    if other.container != "one" and other.n_steps == data.n_steps and data.container == "one":
+        return other.raw.values
+    if other.container != "one" and len(other.starts) == len(data.starts):
+        for number in np.flatnonzero(other.lengths != data.lengths)[:1]:
+            raise ValueError(
+                f"Sequence {number} has {data.lengths[number]} observations, "
+                f"but {other.lengths[number]} {name}"
+            )
+    if other.n_steps != data.n_steps:
+        raise ValueError(f"{name} has {other.n_steps} values, but y has {data.n_steps} steps")
+    return other.raw.values
+
+
+def _check_index(x: Any, name: str, data: Sequences) -> None:
+    """Rows are matched by position, which is a mistake if the labels are in another order."""
+    if isinstance(x, pd.Series | pd.DataFrame) and data.container == "one" and data.index:
+        index = data.index[0]
+        if not x.index.equals(index) and len(x) == len(index) and x.index.isin(index).all():  # type: ignore[arg-type]
+            raise ValueError(
+                f"{name} has the index of y in another order. Rows are matched by position, "
+                f"so pass {name}.loc[y.index]"
+            )
+
+
+def _frame(covariates: Any, data: Sequences) -> pd.DataFrame:
+    if isinstance(covariates, list | tuple):
+        parts = [pd.DataFrame(part) for part in covariates]
+        if data.container != "one" and [len(part) for part in parts] != data.lengths.tolist():
+            raise ValueError("covariates must hold one table per sequence, with a row per step")
+        covariates = pd.concat(parts)
+    elif isinstance(covariates, np.ndarray) and covariates.dtype.names is None:
+        raise TypeError("covariates need column names: pass a DataFrame or a dict of columns")
+    frame = pd.DataFrame(covariates)
+    _check_index(covariates, "covariates", data)
+    if len(frame) != data.n_steps:
+        raise ValueError(f"covariates has {len(frame)} rows, but y has {data.n_steps} steps")
+    return frame.reset_index(drop=True)
+
+
+def _times(values: np.ndarray) -> np.ndarray:
+    kind = pd.api.types.infer_dtype(values) if values.dtype == object else ""
+    if kind.startswith("date"):
+        return pd.to_datetime(values, utc=True).tz_localize(None).to_numpy()
+    return pd.to_timedelta(values).to_numpy() if kind.startswith("timedelta") else values
+
+
+def _starts(lengths: Any, n_steps: int) -> np.ndarray:
+    given = np.asarray(lengths)
+    if given.ndim != 1 or given.dtype.kind not in "iuf" or not given.size:
+        raise ValueError(f"lengths must be a list of whole numbers, not {lengths!r}")
+    for number in np.flatnonzero(~(given >= 1) | (given != np.floor(given)))[:1]:
+        raise ValueError(f"lengths[{number}] is {given[number]}, not a positive whole number")
+    counts = given.astype(np.int64)
+    if counts.sum() != n_steps:
+        raise ValueError(f"lengths add up to {counts.sum()}, but y has {n_steps} steps")
+    return counts.cumsum() - counts
+
+
+def _grouped(data: Sequences, groups: Any) -> Sequences:
+    """Gather each group's rows, keeping their order. Groups come in order of first appearance."""
+    if isinstance(groups, str):
+        if data.covariates is None or groups not in data.covariates:
+            raise ValueError(f"groups={groups!r} is not a column of covariates; pass the labels")
+        groups = data.covariates[groups].to_numpy()
+    if isinstance(groups, pd.DataFrame):
+        _check_index(groups, "groups", data)
+        keys = pd.MultiIndex.from_frame(groups)
+        codes, names = keys.factorize()
+        codes[groups.isna().any(axis=1).to_numpy()] = -1
+        aligned(codes, "groups", data)
+    else:
+        codes, names = pd.factorize(aligned(groups, "groups", data))
+    if (codes < 0).any():
+        raise ValueError(f"The group of row {codes.argmin()} is missing")
+    counts = np.bincount(codes)
+    starts = counts.cumsum() - counts
+    if (np.diff(codes) < 0).any():
+        order = np.argsort(codes, kind="stable")
+        index, data = data.index, data.take(order, starts)
+        data.index, data.order = index, order
+    data.starts, data.names = starts, pd.Index(names)
+    return data

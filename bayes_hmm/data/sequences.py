@@ -1,0 +1,120 @@
+"""Concatenated sequences, and how to hand results back in the form that they came in."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_hmm.data.values import Raw
+
+
+@dataclass(slots=True)
+class Sequences:
+    """Observations laid end to end, with whatever else is known about each step."""
+
+    raw: Raw
+    starts: np.ndarray
+    container: str = "one"  # Or "list" or "stack".
+    index: list[pd.Index | None] | None = None  # One for each element of the container.
+    order: np.ndarray | None = None  # The caller's row at each step, where they differ.
+    names: pd.Index | None = None  # Of the sequences, when given by `groups`.
+    covariates: pd.DataFrame | None = None
+    times: np.ndarray | None = None
+    known_states: np.ndarray | None = None
+    skipped: int = 0  # Steps dropped from the start of each sequence.
+
+    @property
+    def n_steps(self) -> int:
+        return len(self.raw.values)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts, append=self.n_steps)
+
+    def locate(self, step: int) -> str:
+        """Say where a step is, in the caller's terms."""
+        number = int(np.searchsorted(self.starts, step, side="right")) - 1
+        within = int(step - self.starts[number]) + self.skipped
+        place = f"step {within}"
+        if len(self.starts) > 1:
+            name = number if self.names is None else repr(self.names.tolist()[number])
+            place = f"sequence {name}, {place}"
+        labels = self.labels()
+        if labels is not None and labels[step] != within:
+            place += f" (index {labels[step]})"
+        return place
+
+    def labels(self) -> pd.Index | None:
+        """The pandas index, in the order of the steps."""
+        if not self.index or any(index is None for index in self.index):
+            return None
+        joined = self.index[0].append(self.index[1:])  # type: ignore[union-attr]
+        return joined if self.order is None else joined[self.order]
+
+    def take(self, steps: Any, starts: np.ndarray) -> "Sequences":
+        """Some of the steps, as plain concatenated sequences."""
+        return Sequences(
+            self.raw._replace(values=self.raw.values[steps]),
+            starts,
+            covariates=None if self.covariates is None else self.covariates.iloc[steps],
+            times=None if self.times is None else self.times[steps],
+            known_states=None if self.known_states is None else self.known_states[steps],
+        )
+
+    def without_first(self, count: int) -> tuple["Sequences", np.ndarray]:
+        """Drop the first steps of each sequence; also return the positions of those kept."""
+        if (short := np.flatnonzero(self.lengths <= count)).size:
+            raise ValueError(
+                f"Sequence {short[0]} has {self.lengths[short[0]]} steps, but the model "
+                f"conditions on the first {count}, so it needs at least {count + 1}"
+            )
+        kept = np.delete(np.arange(self.n_steps), self.starts[:, None] + np.arange(count))
+        rest = self.take(kept, self.starts - count * np.arange(len(self.starts)))
+        index, order = self.index, None if self.order is None else self.order[kept]
+        if index and self.container != "one":
+            index = [None if labels is None else labels[count:] for labels in index]
+        elif index and index[0] is not None:
+            index = [index[0][kept if order is None else np.sort(order)]]
+        order = None if order is None else np.argsort(np.argsort(order))
+        shape = {"container": self.container, "names": self.names, "skipped": self.skipped + count}
+        return replace(rest, index=index, order=order, **shape), kept  # type: ignore[arg-type]
+
+    def in_given_order(self, result: np.ndarray) -> np.ndarray:
+        if self.order is None:
+            return result
+        restored = np.empty_like(result)
+        restored[self.order] = result
+        return restored
+
+    def mirror(self, result: np.ndarray, columns: Sequence | None = None, name: str = "") -> Any:
+        """Shape one row per step like the input: a list for a list, an index for pandas."""
+        result = self.in_given_order(result)
+        if self.container == "stack":
+            return result.reshape(len(self.starts), -1, *result.shape[1:])
+        parts = [result]
+        if self.container == "list":
+            bounds = [*self.starts.tolist(), len(result)]
+            parts = [result[a:b] for a, b in itertools.pairwise(bounds)]
+        if self.index:
+            parts = [
+                part
+                if index is None
+                else pd.Series(part, index, name=name)
+                if part.ndim == 1
+                else pd.DataFrame(part, index, columns)
+                for part, index in zip(parts, self.index, strict=True)
+            ]
+        return parts if self.container == "list" else parts[0]
+
+    def per_sequence(self, result: np.ndarray) -> Any:
+        return result if self.names is None else pd.Series(result, self.names)
+
+    def mirror_draws(self, paths: np.ndarray) -> Any:
+        """Like `mirror`, for (draws, steps): the steps are the last axis, or the columns."""
+        shaped = self.mirror(paths.T)
+        if isinstance(shaped, list):
+            return [part.T for part in shaped]
+        return shaped.T if shaped.ndim == 2 else shaped.swapaxes(1, 2)

@@ -1,0 +1,283 @@
+"""Families over an alphabet."""
+
+import copy
+from collections.abc import Hashable
+from typing import Any, Self
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+from scipy.special import bdtr, gammaln
+
+from bayes_hmm.data import BadValue, Raw
+from bayes_hmm.data.values import SEVERAL_STRINGS, Labels, distinct, refuse
+from bayes_hmm.emissions import support
+from bayes_hmm.emissions.family import Family, Update, in_state, table_of, weighted_sum
+from bayes_hmm.emissions.multivariate import VectorFamily
+from bayes_hmm.parameters.domains import Axis, Probabilities, Slot
+from bayes_hmm.parameters.specs import last_axis
+from bayes_hmm.programs import Arrays, Symbols
+
+
+def _log(p: TensorVariable) -> TensorVariable:
+    """``log p`` with a gradient of 0, not NaN, where p is 0."""
+    return pt.switch(p > 0, pt.log(pt.switch(p > 0, p, 1.0)), -np.inf)
+
+
+class Categorical(Family):
+    """Symbols from an alphabet.
+
+    Parameters
+    ----------
+    p : (K, M), optional
+        The probability of each symbol in each state.
+    symbols : sequence or int, optional
+        The alphabet, or its size if the symbols are 0, 1, 2 and so on. By default it comes from
+        `p`, from a pandas categorical, or from the distinct values in the training data.
+    """
+
+    distribution = pm.Categorical
+    support = support.COUNTS
+    parameters = {"p": Probabilities()}
+
+    def __init__(self, p: Any = None, symbols: Any = None) -> None:
+        super().__init__(p)
+        count = last_axis(self.p)
+        self._labels = (
+            None
+            if symbols is None and count is None
+            else Labels(count if symbols is None else symbols, "symbol")
+        )
+        if count and self._labels and count != self._labels.count:
+            raise ValueError(f"p has {count} columns, but there are {self._labels.count} symbols")
+
+    @property
+    def symbols(self) -> tuple | None:
+        """The alphabet, in the order of the columns of `p`."""
+        return self._labels and tuple(self._labels.listed())  # type: ignore[return-value]
+
+    @property
+    def labels(self) -> Labels:
+        if self._labels is None:
+            raise ValueError("Categorical needs p, or symbols=, to know its alphabet")
+        return self._labels
+
+    def options(self) -> dict[str, Any]:
+        return {"symbols": self._labels and (self._labels.names or self._labels.count)}
+
+    def slots(self) -> dict[str, Slot]:
+        axis = Axis("symbol", self.labels.count, self.labels.names)
+        return {"p": Slot(self.parameters["p"], self.p, (axis,))}
+
+    def adapted(self, raw: Raw) -> Self:
+        if self._labels is not None and (
+            self._labels.names or raw.values.dtype.kind in "biuf" or not _is_open(self.p)
+        ):
+            return self
+        symbols = (raw.categories and raw.categories[0]) or distinct(raw.values)
+        if self._labels is not None and all(isinstance(x, int) for x in symbols):
+            return self
+        _check_alphabet(symbols, raw.values)
+        numbered = all(type(x) is int for x in symbols) and symbols == tuple(range(len(symbols)))
+        new = copy.copy(self)
+        new._labels = Labels(len(symbols) if numbered else symbols, "symbol")
+        return new
+
+    def numbers(self, raw: Raw) -> np.ndarray:
+        return table_of(self.labels.count)[self.labels.encode(raw.values)]
+
+    def encode(self, raw: Raw) -> tuple[np.ndarray, np.ndarray | None]:
+        if self.labels.count > len(raw.values):  # Most of a full table would go unused.
+            return np.append(self.numbers(raw), np.nan), np.arange(len(raw.values))
+        return table_of(self.labels.count), self.labels.encode(raw.values)
+
+    def decode(self, y: np.ndarray) -> np.ndarray:
+        return self.labels.decode(y.astype(np.int64))
+
+    def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        return {}, {}
+
+    def log_density(
+        self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols
+    ) -> TensorVariable:
+        missing = pt.isnan(y)
+        codes = pt.switch(missing, 0, y).astype("uint32")
+        if p["p"].type.shape[0] == 1:
+            chosen = pt.moveaxis(p["p"][0], -1, 0)[codes]
+        else:
+            hit = pt.eq(pt.shape_padright(codes, batch + 1), np.arange(self.labels.count))
+            chosen = pt.switch(hit, p["p"], 0.0).sum(-1)
+        return pt.switch(pt.shape_padright(missing, batch), 0.0, _log(chosen))
+
+    def mean(self, p: Arrays) -> np.ndarray:
+        """The probability of each symbol."""
+        return p["p"]
+
+    def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        codes, by_symbol = np.nan_to_num(y).astype(np.int64), np.moveaxis(p["p"], -1, 1)
+        upto = in_state(by_symbol.cumsum(1), codes)
+        return upto - in_state(by_symbol, codes), upto
+
+    def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return draw_codes(p["p"], states, rng)
+
+    def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        count, codes = self.labels.count, y.astype(np.int64)
+        if len(y) != count or (codes != np.arange(count)).any():
+            flat = weights.reshape(len(y), int(np.prod(weights.shape[1:])))
+            pooled = np.column_stack([np.bincount(codes, w, count) for w in flat.T])
+            weights = pooled.reshape(count, *weights.shape[1:])
+        counts = np.ascontiguousarray(np.moveaxis(weights, 0, -1))
+        update("p", counts, counts.sum(-1, keepdims=True))
+
+    def features(self, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        count = self.labels.count
+        points = np.eye(count) if count <= 16 else rng.normal(size=(count, 16))
+        return np.where(np.isnan(y)[:, None], np.nan, points[np.nan_to_num(y).astype(np.int64)])
+
+
+def _is_open(spec: Any) -> bool:
+    """Whether no number is tied to a column, so that the data may name the columns."""
+    return not isinstance(spec, np.ndarray) or bool(np.isnan(spec).all())
+
+
+def _check_alphabet(symbols: tuple, values: np.ndarray) -> None:
+    if not symbols:
+        raise ValueError("Every observation is missing, so declare the alphabet with symbols=")
+    for symbol in symbols:
+        if isinstance(symbol, float):
+            problem = (
+                "but symbols must be whole numbers or labels. Declare any others with symbols="
+            )
+            raise BadValue(int(np.argmax(values == symbol)), symbol, problem)
+    if all(isinstance(symbol, str) for symbol in symbols) and 2 * len(symbols) > len(values):
+        text = "".join(symbols)
+        length = len(text) / len(symbols)
+        if (
+            length > 30
+            or (length >= 4 and set(text.upper()) <= set("ACGTUN-"))
+            or (length >= 8 and len(set(text)) <= 6)
+        ):
+            raise ValueError(
+                f"Observations such as {symbols[0][:40]!r} look like whole sequences. "
+                f"{SEVERAL_STRINGS}; if they are words, declare them with symbols="
+            )
+
+
+def draw_codes(p: np.ndarray, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Invert each state's distribution function, with no array of size steps x symbols."""
+    upto = p.cumsum(-1)
+    upto /= upto[..., -1:]
+    chance = rng.random(len(states))
+    if len(p) > 1 or len(states) * p.shape[-1] < 10_000:
+        return (in_state(upto, states) <= chance[:, None]).sum(1)
+    codes = np.empty(len(states), np.int64)
+    order = np.argsort(states.astype(np.min_scalar_type(p.shape[1])), kind="stable")
+    for state, steps in enumerate(np.split(order, np.bincount(states).cumsum()[:-1])):
+        codes[steps] = upto[0, state].searchsorted(chance[steps], "right")
+    return codes
+
+
+class Multinomial(VectorFamily):
+    """Rows of counts over several categories.
+
+    Parameters
+    ----------
+    n : int, optional
+        The number of trials in a row, for simulation and for rows with gaps. A complete row is
+        scored on its own total, so totals may vary. By default, the training data's usual total.
+    p : (K, M), optional
+        The probability of each category in each state.
+    columns : sequence, optional
+        The names of the categories. By default, the training data's columns.
+    """
+
+    distribution = pm.Multinomial
+    parameters = {"p": Probabilities()}
+    support = support.COUNTS
+
+    def __init__(self, n: int | None = None, p: Any = None, *, columns: Any = None) -> None:
+        if n is not None and (np.ndim(n) or n < 0 or n != int(n)):
+            raise ValueError("n must be one whole number; give the probabilities as p=")
+        super().__init__(columns, p=p)
+        self.n = None if n is None else int(n)
+
+    @property
+    def key(self) -> Hashable:
+        return type(self)
+
+    def options(self) -> dict[str, Any]:
+        return {"n": self.n, **super().options()}
+
+    def slots(self) -> dict[str, Slot]:
+        return {"p": Slot(self.parameters["p"], self.p, (self.axis("symbol"),))}
+
+    def adapted(self, raw: Raw) -> Self:
+        new = super().adapted(raw)
+        sums = VectorFamily.numbers(new, raw).sum(1)
+        sums, counts = np.unique(sums[~np.isnan(sums)], return_counts=True)
+        if (
+            self.n is None
+            and len(sums)
+            and (len(sums) == 1 or not _partly_missing(VectorFamily.numbers(new, raw)).any())
+        ):
+            new.n = int(sums[counts.argmax()])
+        return new
+
+    def numbers(self, raw: Raw) -> np.ndarray:
+        y = super().numbers(raw)
+        if y.dtype.kind == "f" and _partly_missing(y).any():
+            seen = np.where(_partly_missing(y), np.nansum(y, 1), -1)
+            problem = "in all, with some counts missing; that needs n=, the row's full total"
+            refuse(seen, lambda x: x > (-1 if self.n is None else self.n), problem)
+        return y
+
+    def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The trials that fell in missing categories, and the multinomial coefficient."""
+        seen = np.nansum(y, 1, dtype=np.float64)
+        rest = np.where(_partly_missing(y), (self.n or 0) - seen, 0.0)
+        ways = gammaln(seen + rest + 1) - gammaln(rest + 1) - np.nansum(gammaln(y + 1.0), 1)
+        return {}, {"ways": ways} | ({"rest": rest} if rest.any() else {})
+
+    def exact_on(self, y: np.ndarray) -> bool:
+        return not _partly_missing(y).any()
+
+    def log_density(
+        self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols
+    ) -> TensorVariable:
+        y, chances = self.across_states(y, batch), self.states_last(p["p"], batch)
+        density = pt.switch(y > 0, pt.switch(y > 0, y, 0.0) * _log(chances), 0.0).sum(1)
+        if "rest" in extra:
+            rest = pt.shape_padright(extra["rest"], batch)
+            unseen = pt.switch(pt.isnan(y), chances, 0.0).sum(1)
+            density += pt.switch(rest > 0, rest * _log(unseen), 0.0)
+        return density + pt.shape_padright(extra["ways"], batch)
+
+    def _trials(self) -> int:
+        if self.n is None:
+            raise ValueError("Multinomial needs n=, the number of trials, to simulate or forecast")
+        return self.n
+
+    def mean(self, p: Arrays) -> np.ndarray:
+        return self._trials() * p["p"]
+
+    def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        trials = np.where(np.isnan(y).any(1), self.n or 0, np.nansum(y, 1)).astype(np.int64)
+        y, trials = np.nan_to_num(y)[:, None], trials[:, None, None]
+        return np.where(y > 0, bdtr(y - 1.0, trials, p["p"]), 0.0), bdtr(y * 1.0, trials, p["p"])
+
+    def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.multinomial(self._trials(), in_state(p["p"], states))
+
+    def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        counts = weighted_sum(np.nan_to_num(y), weights)
+        update("p", counts, counts.sum(-1, keepdims=True))
+
+    def features(self, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return y / np.maximum(y.sum(1, keepdims=True), 1)
+
+
+def _partly_missing(y: np.ndarray) -> np.ndarray:
+    missing = np.isnan(y)
+    return missing.any(1) & ~missing.all(1)

@@ -1,0 +1,71 @@
+"""Families of counts."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm.emissions import support
+from bayes_hmm.emissions.family import Family, Update, totals, weighted_sum
+from bayes_hmm.parameters.domains import Count, NonNegative, Positive, Probability
+
+
+class Poisson(Family):
+    """Counts with mean `mu`."""
+
+    distribution = pm.Poisson
+    parameters = {"mu": NonNegative()}
+    support = support.COUNTS
+
+    def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        update("mu", weighted_sum(y, weights), totals(weights))
+
+
+class NegativeBinomial(Family):
+    """Counts with mean `mu` and variance ``mu + mu**2 / alpha``."""
+
+    distribution = pm.NegativeBinomial
+    parameters = {
+        "mu": Positive(lambda mean, sd: mean),
+        "alpha": Positive(lambda mean, sd: mean**2 / np.maximum(sd**2 - mean, 0.05 * mean**2)),
+    }
+    support = support.COUNTS
+
+
+class Bernoulli(Family):
+    """Zeros and ones, or booleans, with probability `p` of a one."""
+
+    distribution = pm.Bernoulli
+    parameters = {"p": Probability()}
+    support = support.BINARY
+
+    def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        update("p", weighted_sum(y, weights), totals(weights), _at_most_one)
+
+
+class Binomial(Family):
+    """Successes in `n` trials, which must be given, each with probability `p`."""
+
+    parameters = {"n": Count(), "p": Probability()}
+
+    def __init__(self, n: Any, p: Any = None) -> None:
+        super().__init__(n, p)
+        if not isinstance(self.n, np.ndarray) or np.isnan(self.n).any():
+            raise ValueError("n cannot be learned, so it must be given as a number")
+
+    @property
+    def support(self) -> support.Support:  # type: ignore[override]
+        most = self.n.max()
+        return support.Support(0, most, f"a whole number from 0 to {most:.0f}", discrete=True)
+
+    def dist(self, **p: TensorVariable) -> TensorVariable:
+        return pm.Binomial.dist(n=p["n"].astype("int64"), p=p["p"])
+
+    def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        trials = update.current.get("n", self.n.max()) * totals(weights)
+        update("p", weighted_sum(y, weights), trials, _at_most_one)
+
+
+def _at_most_one(p: np.ndarray) -> np.ndarray:
+    return np.minimum(p, 1.0)  # The two sums round differently.

@@ -1,0 +1,351 @@
+"""What an emission family is: a PyMC distribution and the domains of its parameters."""
+
+import copy
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, Protocol, Self
+
+import cloudpickle
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.moments.means import mean as distribution_mean
+from pymc.pytensorf import find_rng_nodes
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm import programs
+from bayes_hmm.data import Raw
+from bayes_hmm.data.values import fill_gaps
+from bayes_hmm.emissions.support import REAL, Support
+from bayes_hmm.parameters.domains import Domain, Slot, Typical
+from bayes_hmm.parameters.specs import frozen
+from bayes_hmm.programs import Arrays, Symbols
+
+_samplers: dict[Hashable, Callable] = {}
+
+
+class Update(Protocol):
+    """Turns weighted sums into a parameter, heeding what is known, shared or uninformed."""
+
+    current: Arrays
+    rng: np.random.Generator
+
+    def __call__(
+        self, name: str, top: Any, bottom: Any = 1.0, then: Callable | None = None
+    ) -> np.ndarray:
+        """Set the parameter to ``then(top / bottom)`` and return its new value."""
+
+
+class Family:
+    """The distribution of an observation given its state.
+
+    A subclass sets `distribution` (a PyMC distribution) or overrides `dist`, and lists its
+    `parameters` with their domains. It may narrow `support` and add a closed-form `estimate`.
+
+    Each parameter is given by position or by name as numbers (known; NaN is learned), a PyMC
+    ``.dist()`` (a prior), `Shared` or `Regression`, or is left out to be learned.
+
+    In the methods below, parameters `p` have the axes ``(step or 1, *states, *own axes)``.
+    """
+
+    distribution: ClassVar[Any]
+    parameters: Mapping[str, Domain]
+    support: Support = REAL
+    ndim = 0  # The number of axes of one observation.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        names = list(self.parameters)
+        if len(args) > len(names) or not set(kwargs) <= set(names[len(args) :]):
+            raise TypeError(f"{type(self).__name__} takes the parameters {', '.join(names)}")
+        given = dict(zip(names, args, strict=False)) | kwargs
+        self._specs = {name: frozen(given.get(name), name) for name in names}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_specs", ()):
+            return self._specs[name]
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_specs", ()):
+            raise AttributeError(f"{name} cannot be changed; make a new {type(self).__name__}")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        given = {name: x for name, x in self.arguments().items() if x is not None}
+        with np.printoptions(precision=4, threshold=50):
+            listed = ", ".join(f"{name}={value!r}" for name, value in given.items())
+        return f"{type(self).__name__}({listed})"
+
+    def dist(self, **p: TensorVariable) -> TensorVariable:
+        """Return the PyMC distribution with these parameters."""
+        return self.distribution.dist(**p)
+
+    def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        """Maximise the weighted log density in closed form. Without this, it is done numerically.
+
+        `y` has no gaps, and `weights` has one row for each observation.
+        """
+        raise NotImplementedError
+
+    # Describing the family.
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments that are not parameters."""
+        return {}
+
+    def arguments(self) -> dict[str, Any]:
+        """What the constructor needs to make this family again."""
+        return self._specs | self.options()
+
+    def like(self, other: "Family") -> Self:
+        """Take the options that were left out, such as the alphabet, from a fitted family."""
+        if type(other) is not type(self):
+            raise ValueError(
+                f"start has {type(other).__name__} emissions, not {type(self).__name__}"
+            )
+        theirs, arguments = other.options(), self.arguments()
+        for name, own in self.options().items():
+            arguments[name] = (
+                own.like(theirs[name])
+                if isinstance(own, Family)
+                else theirs[name]
+                if own is None
+                else own
+            )
+        return type(self)(**arguments)
+
+    @property
+    def key(self) -> Hashable:
+        """All that the graphs depend on, besides the shapes of the parameters."""
+        settings = {name: x for name, x in vars(self).items() if name[0] != "_"}
+        return (type(self), cloudpickle.dumps(settings)) if settings else type(self)
+
+    @property
+    def closed_form(self) -> bool:
+        return type(self).estimate is not Family.estimate
+
+    def exact_on(self, y: np.ndarray) -> bool:
+        """Whether `estimate` stays exact with the gaps in these observations."""
+        return True
+
+    def slots(self) -> dict[str, Slot]:
+        return {name: Slot(domain, self._specs[name]) for name, domain in self.parameters.items()}
+
+    def with_specs(self, specs: Mapping[str, Any]) -> Self:
+        new = copy.copy(self)
+        new._specs = {name: frozen(specs[name], name) for name in self._specs}
+        return new
+
+    def own_arrays(self, values: Arrays) -> dict[str, np.ndarray]:
+        """Inputs of the distribution that are not among its `slots`."""
+        return {}
+
+    def adapted(self, raw: Raw) -> Self:
+        """Fix whatever is left to the training data, such as an alphabet."""
+        return self
+
+    # Reading observations.
+
+    def numbers(self, raw: Raw) -> np.ndarray:
+        """Check the observations and return them as numbers, with NaN in the gaps."""
+        return self.support.check(raw.values)[0]
+
+    def encode(self, raw: Raw) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return `numbers`, or else a table of values that ends in NaN and each step's row in it."""
+        if not self.support.discrete or self.ndim:
+            return self.numbers(raw), None
+        values, high = self.support.check(raw.values)
+        count = int(high) + 1 if high <= min(len(values), 2**24) else None
+        if count is None:
+            return np.append(values, np.nan), np.arange(len(values))
+        return table_of(count), fill_gaps(values, count)
+
+    def decode(self, y: np.ndarray) -> Any:
+        """Turn draws into what users would pass."""
+        return y
+
+    def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Further inputs of the density: those of a fixed size, and those with a row for each y."""
+        filler = y[0] if y[0] == y[0] else np.nan_to_num(np.fmax.reduce(y))
+        return {"filler": np.array(filler, np.float64)}, {}
+
+    # The distribution.
+
+    def log_density(
+        self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols
+    ) -> TensorVariable:
+        """``(step, *states)``, and zero for a gap. `batch` counts the state axes."""
+        y = pt.shape_padright(y, batch)
+        missing = pt.isnan(y)
+        # A real observation stands in, so that no NaN reaches the gradient.
+        y = pt.switch(missing, extra["filler"], y)
+        return pt.switch(missing, 0.0, programs.stabilised(self.logp(p, y), y, *p.values()))
+
+    def logp(self, p: Symbols, y: TensorVariable) -> TensorVariable:
+        return pm.logp(self.dist(**p), y)
+
+    def _apply(self, job: str, build: Callable, p: Arrays, *y: np.ndarray) -> np.ndarray:
+        """Evaluate ``build(distribution, *y)`` for every step and state."""
+        shape = np.broadcast_shapes(*(x.shape for x in (*p.values(), *y)))
+        arrays = {**p, **dict(zip(["y:"], y, strict=False))}
+        flat = {
+            name: np.broadcast_to(x, shape).astype(np.float64).ravel() for name, x in arrays.items()
+        }
+
+        def graph(s: Symbols) -> list[TensorVariable]:
+            observed = [s.pop("y:")] if y else []
+            return [
+                programs.stabilised(build(self.dist(**s), *observed)) + 0 * next(iter(s.values()))
+            ]
+
+        return programs.run((job, self.key), graph, {}, flat)[0].reshape(shape)
+
+    def mean(self, p: Arrays) -> np.ndarray:
+        """The expected observation, as ``(step or 1, state, *observation axes)``."""
+        return self._apply("mean", distribution_mean, p)
+
+    def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """``P(Y < y)`` and ``P(Y <= y)`` in each state; by coordinate, for a vector."""
+        y = np.asarray(y, np.float64)[:, None]
+        below = y - 1 if self.support.discrete else np.nextafter(y, -np.inf)
+        low, high = (np.exp(self._apply("cdf", pm.logcdf, p, x)) for x in (below, y))
+        return low, high
+
+    def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """One observation for each step, from that step's state."""
+        p = {name: in_state(x, states) for name, x in p.items()}
+        if (function := _samplers.get(self.key)) is None:
+            inputs = {name: pt.tensor(name, shape=(None,) * x.ndim) for name, x in p.items()}
+            function = _samplers[self.key] = sampler(list(inputs.values()), self.dist(**inputs))
+        return function(rng, *p.values())
+
+    # Starting values and default priors.
+
+    def guess(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        """Like `estimate`, but it may be rough."""
+        if self.closed_form:
+            return self.estimate(y, weights, update)
+        total, mean, sd = moments(y, weights)
+        for name, domain in self.parameters.items():
+            update(name, total * domain.guess(mean, sd), total)
+
+    def fit(self, y: np.ndarray, weights: np.ndarray, update: Update, *, rough: bool) -> None:
+        """Call `guess` or `estimate` on the observations that are there."""
+        missing = np.isnan(y) if y.ndim == 1 else np.isnan(y).all(1)
+        if missing.any():
+            y, weights = y[~missing], weights[~missing]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            (self.guess if rough else self.estimate)(np.asarray(y, np.float64), weights, update)
+
+    def located(self, y: np.ndarray) -> np.ndarray:
+        """The observations on the scale of the family's location and scale parameters."""
+        return y
+
+    def features(self, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Columns in which the states are likely to form clusters."""
+        return self.located(y).reshape(len(y), -1)
+
+    def typical(self, y: np.ndarray, counts: np.ndarray) -> dict[str, Typical]:
+        """Summarise the pooled data for each parameter."""
+        pooled = Collector()
+        self.fit(y, counts[:, None], pooled, rough=True)
+        sd, grain = spreads(self.located(y), counts)
+        found = {}
+        for name, slot in self.slots().items():
+            value = pooled.current[name][0] if name in pooled.current else np.nan
+            with np.errstate(invalid="ignore"):
+                usable = (
+                    np.isfinite(value)
+                    & slot.domain.allows(value)
+                    & ((value != 0) | slot.domain.allows(-1.0))
+                )
+            found[name] = Typical(
+                np.where(usable, value, slot.domain.default_guess(0.0, sd)), sd, grain
+            )
+        return found
+
+
+class Collector:
+    """An `Update` with no constraints."""
+
+    def __init__(self, rng: np.random.Generator | None = None) -> None:
+        self.current: dict[str, np.ndarray] = {}
+        self.rng = rng or np.random.default_rng(0)
+
+    def __call__(
+        self, name: str, top: Any, bottom: Any = 1.0, then: Callable | None = None
+    ) -> np.ndarray:
+        ratio = top / bottom
+        self.current[name] = then(ratio) if then else ratio
+        return self.current[name]
+
+
+def sampler(inputs: list[TensorVariable], drawn: TensorVariable) -> Callable:
+    """Return ``draw(rng, *inputs)``. NumPy draws whole arrays, so Numba would gain nothing."""
+    function = pm.compile(inputs, drawn, mode="FAST_COMPILE", on_unused_input="ignore")
+    generators, lock = find_rng_nodes([drawn]), threading.Lock()
+
+    def draw(rng: np.random.Generator, *arrays: Any) -> np.ndarray:
+        with lock:
+            for generator in generators:
+                generator.set_value(np.random.default_rng(rng.integers(2**63)), borrow=True)
+            return function(*arrays)
+
+    return draw
+
+
+def table_of(count: int) -> np.ndarray:
+    table = np.arange(count + 1.0)
+    table[-1] = np.nan
+    return table
+
+
+def in_state(parameter: np.ndarray, states: np.ndarray) -> np.ndarray:
+    return parameter[0 if len(parameter) == 1 else np.arange(len(states)), states]
+
+
+def weighted_sum(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """``(*states, *x's other axes)``. A matrix product is the fastest way to sum columns."""
+    return (
+        (weights.reshape(len(x), -1).T @ x).reshape(*weights.shape[1:], *x.shape[1:])
+        if len(x)
+        else np.zeros((*weights.shape[1:], *x.shape[1:]))
+    )
+
+
+def totals(weights: np.ndarray) -> np.ndarray:
+    return weighted_sum(np.ones(len(weights)), weights)
+
+
+def squared_errors(y: np.ndarray, centre: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Summed about each state's own centre, so that a large offset costs no precision."""
+
+    def build(s: Symbols) -> list[TensorVariable]:
+        error = pt.shape_padright(s["y"], centre.ndim) - s["centre"]
+        return [(s["weights"] * error**2).sum(0)]
+
+    centre = np.broadcast_to(centre, weights.shape[1:])
+    return programs.run("squared_errors", build, {"centre": centre}, {"y": y, "weights": weights})[
+        0
+    ]
+
+
+def moments(y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each state's total weight, mean and standard deviation."""
+    total = totals(weights)
+    mean = weighted_sum(y, weights) / total
+    return total, mean, np.sqrt(squared_errors(y, mean, weights) / total)
+
+
+def spreads(y: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The standard deviation of each column, and a spread that outliers do not inflate."""
+    if y.ndim > 1:
+        sd, grain = zip(*(spreads(column, counts) for column in y.T), strict=True)
+        return np.array(sd), np.array(grain)
+    seen = ~np.isnan(y) & (counts > 0)
+    y, counts = np.asarray(y[seen], np.float64), counts[seen]
+    if not len(y) or y.min() == y.max():
+        return (np.float64(abs(y[0]) if len(y) and y[0] else 1.0),) * 2
+    sd = np.sqrt(np.average(np.square(y - np.average(y, weights=counts)), weights=counts))
+    distinct = np.unique(y[:: 1 + len(y) // 10_000])
+    return sd, min(sd, np.median(np.diff(distinct)) * len(distinct)) if len(distinct) > 1 else sd

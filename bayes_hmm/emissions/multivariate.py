@@ -1,0 +1,277 @@
+"""Families of vectors."""
+
+import copy
+from collections.abc import Hashable
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+from scipy.special import ndtr
+
+from bayes_hmm import programs
+from bayes_hmm.core.compiler.linalg import inverse_cholesky
+from bayes_hmm.data import Raw
+from bayes_hmm.emissions.family import Family, Update, in_state, totals, weighted_sum
+from bayes_hmm.parameters.domains import Axis, CovarianceMatrix, Location, Scale, Slot, Typical
+from bayes_hmm.parameters.specs import Shared, is_prior, shape_of
+from bayes_hmm.programs import Arrays, Symbols
+
+MAX_COLUMNS = 10_000
+
+
+class VectorFamily(Family):
+    """A family whose observation is a row. Named columns are matched by name."""
+
+    ndim = 1
+
+    def __init__(self, columns: Any, **specs: Any) -> None:
+        super().__init__(**specs)
+        self._columns = None if columns is None else tuple(columns)
+        shapes = [shape_of(x) for x in self._specs.values() if self._has_columns(x)]
+        widths = [shape[-1] for shape in shapes if len(shape) > 1]
+        self._width = len(self._columns) if self._columns else widths[0] if widths else None
+
+    def _has_columns(self, spec: Any) -> bool:
+        return True
+
+    def options(self) -> dict[str, Any]:
+        return {"columns": self._columns}
+
+    @property
+    def width(self) -> int:
+        if self._width is None:
+            raise ValueError(f"The parameters of {type(self).__name__} need a row for each state")
+        return self._width
+
+    def column_names(self) -> list:
+        return list(self._columns or range(self.width))
+
+    def axis(self, name: str) -> Axis:
+        return Axis(name, self.width, self._columns)
+
+    def adapted(self, raw: Raw) -> Self:
+        new = copy.copy(self)
+        new._width = self._width or raw.values.shape[1]
+        if new._width > MAX_COLUMNS:
+            raise ValueError(
+                f"y has {new._width:,} columns, more than the limit of {MAX_COLUMNS:,}"
+            )
+        if raw.columns and len(set(raw.columns)) == new._width:
+            new._columns = self._columns or raw.columns
+        return new
+
+    def numbers(self, raw: Raw) -> np.ndarray:
+        if raw.columns and self._columns and raw.columns != self._columns:
+            for name in set(self._columns) - set(raw.columns):
+                raise ValueError(f"y has no column {name!r}; it has {list(raw.columns)}")
+            raw = raw.select([raw.columns.index(name) for name in self._columns], scalar=False)
+        if raw.values.shape[1] != self.width:
+            raise ValueError(
+                f"y has shape {raw.values.shape}, but the model has {self.width} columns, "
+                f"so a sequence must have shape (steps, {self.width})"
+            )
+        return super().numbers(raw)
+
+    def decode(self, y: np.ndarray) -> Any:
+        return y if self._columns is None else pd.DataFrame(y, columns=list(self._columns))
+
+    # Densities put the columns before the states, so that SIMD lanes run over states or steps.
+
+    @staticmethod
+    def across_states(y: TensorVariable, batch: int) -> TensorVariable:
+        return pt.shape_padright(y, batch)
+
+    @staticmethod
+    def states_last(x: TensorVariable, batch: int) -> TensorVariable:
+        return x.transpose(0, *range(batch + 1, x.ndim), *range(1, batch + 1))
+
+
+class MvNormal(VectorFamily):
+    """Normal vectors. A row with gaps is scored on the columns that it has.
+
+    Parameters
+    ----------
+    mu : (K, D), optional
+    cov : (K, D, D), optional
+        For a full covariance. ``cov=bh.Shared()`` learns one matrix for all states.
+    covariance : {"full", "diagonal", "spherical", "shared"}, optional
+        By default full, unless `sigma` is given.
+    sigma : (K, D) or (K,), optional
+        The standard deviations of a diagonal or spherical covariance.
+    columns : sequence, optional
+        The names of the columns. By default, the training data's.
+    """
+
+    distribution = pm.MvNormal
+
+    def __init__(
+        self,
+        mu: Any = None,
+        cov: Any = None,
+        *,
+        covariance: str | None = None,
+        sigma: Any = None,
+        columns: Any = None,
+    ) -> None:
+        if covariance == "shared":
+            covariance, cov = "full", Shared(cov) if cov is None or is_prior(cov) else cov
+        if covariance is None:
+            per_state = isinstance(sigma, list | tuple | np.ndarray) and np.ndim(sigma) == 1
+            covariance = "full" if sigma is None else "spherical" if per_state else "diagonal"
+        if covariance not in ("full", "diagonal", "spherical"):
+            raise ValueError(
+                f"covariance is {covariance!r}, but must be 'full', 'diagonal', 'spherical' or 'shared'"
+            )
+        if (sigma if covariance == "full" else cov) is not None:
+            raise ValueError(
+                "Give cov= for a full covariance, and sigma= for a diagonal or spherical one"
+            )
+        self.covariance = covariance
+        super().__init__(
+            columns, mu=mu, **({"cov": cov} if covariance == "full" else {"sigma": sigma})
+        )
+
+    @property
+    def parameters(self) -> dict[str, Any]:  # type: ignore[override]
+        spread = {"cov": CovarianceMatrix()} if self.covariance == "full" else {"sigma": Scale()}
+        return {"mu": Location(), **spread}
+
+    def _has_columns(self, spec: Any) -> bool:
+        return self.covariance != "spherical" or spec is self.mu
+
+    @property
+    def cov(self) -> Any:
+        """The covariance matrices, whatever their form."""
+        if self.covariance == "full":
+            return self._specs["cov"]
+        if not isinstance(self.sigma, np.ndarray):
+            return None
+        return self._sd({"sigma": self.sigma})[..., None] ** 2 * np.eye(self.width)
+
+    def _sd(self, p: Any) -> Any:
+        if self.covariance == "full":
+            return np.sqrt(np.diagonal(p["cov"], axis1=-2, axis2=-1))
+        return p["sigma"][..., None] if self.covariance == "spherical" else p["sigma"]
+
+    @property
+    def key(self) -> Hashable:
+        return type(self), self.covariance
+
+    def options(self) -> dict[str, Any]:
+        return {"covariance": self.covariance, **super().options()}
+
+    def slots(self) -> dict[str, Slot]:
+        row, column = self.axis("feature"), self.axis("other_feature")
+        axes = {
+            "mu": (row,),
+            "cov": (row, column),
+            "sigma": (row,) * (self.covariance == "diagonal"),
+        }
+        return {name: slot._replace(axes=axes[name]) for name, slot in super().slots().items()}
+
+    def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        if self.exact_on(y):
+            return {}, {}
+        patterns, rows = np.unique(~np.isnan(y), axis=0, return_inverse=True)
+        # Padded to a power of two, so that new data rarely compiles anything.
+        padded = np.resize(patterns, (1 << (len(patterns) - 1).bit_length(), y.shape[1]))
+        return {"patterns": padded}, {"pattern": rows.astype(np.uint32)}
+
+    def exact_on(self, y: np.ndarray) -> bool:
+        if self.covariance != "full" or y.dtype.kind != "f" or not np.isnan(y.min()):
+            return True
+        missing = np.isnan(y)
+        return bool((missing == missing[:, :1]).all())
+
+    def log_density(
+        self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols
+    ) -> TensorVariable:
+        y, mu = self.across_states(y, batch), self.states_last(p["mu"], batch)
+        seen = ~pt.isnan(y)
+        if self.covariance != "full":
+            density = pm.logp(
+                pm.Normal.dist(mu, self.states_last(self._sd(p), batch)), pt.switch(seen, y, 0.0)
+            )
+            return pt.switch(seen, density, 0.0).sum(1)
+        # PyMC's density solves a system at every step; here each matrix is inverted once.
+        cov, eye = p["cov"], np.eye(self.width)
+        if "patterns" in extra:  # A missing column becomes independent, with no error.
+            both = extra["patterns"][:, :, None] & extra["patterns"][:, None, :]
+            cov = pt.switch(pt.expand_dims(both, tuple(range(1, batch + 1))), cov, eye)
+        whitener = inverse_cholesky(cov)
+        log_scale = pt.log((whitener * eye).sum(-1)).sum(-1)
+        whitener = self.states_last(whitener, batch)
+        if "patterns" in extra:
+            whitener, log_scale = whitener[extra["pattern"]], log_scale[extra["pattern"]]
+        z = (whitener * pt.switch(seen, y - mu, 0.0)[:, None]).sum(2)
+        density = (
+            log_scale
+            - 0.5 * (z**2).sum(1)
+            - 0.5 * np.log(2 * np.pi) * seen.astype("float64").sum(1)
+        )
+        return pt.switch(seen.any(1), density, 0.0)
+
+    def mean(self, p: Arrays) -> np.ndarray:
+        return p["mu"]
+
+    def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return (ndtr((y[:, None] - p["mu"]) / self._sd(p)),) * 2
+
+    def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        noise = rng.standard_normal((len(states), self.width))
+        if self.covariance != "full":
+            return in_state(p["mu"], states) + in_state(self._sd(p), states) * noise
+        roots = np.linalg.cholesky(p["cov"][0])
+        columns = [np.einsum("ij,ij->i", roots[:, d][states], noise) for d in range(self.width)]
+        return in_state(p["mu"], states) + np.column_stack(columns)
+
+    def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        seen = ~np.isnan(y)
+        complete = seen.all()
+        total = totals(weights)[..., None] if complete else weighted_sum(seen * 1.0, weights)
+        mu = update("mu", weighted_sum(y if complete else np.where(seen, y, 0.0), weights), total)
+        full, batch = self.covariance == "full", weights.ndim - 1
+
+        def build(s: Symbols) -> list[TensorVariable]:
+            rows = self.across_states(s["y"], batch)
+            error = pt.switch(pt.isnan(rows), 0.0, rows - self.states_last(s["mu"][None], batch))
+            products = error[:, :, None] * error[:, None] if full else error**2
+            return [(products * pt.expand_dims(s["weights"], (1, 2)[: 1 + full])).sum(0)]
+
+        mu = np.broadcast_to(mu, (*weights.shape[1:], self.width))
+        (scatter,) = programs.run(
+            ("scatter", full), build, {"mu": mu}, {"y": y, "weights": weights}
+        )
+        scatter = np.moveaxis(scatter, range(1 + full), range(-1 - full, 0))
+        if full:
+            update("cov", scatter, totals(weights)[..., None, None])
+        elif self.covariance == "diagonal":
+            update("sigma", scatter, total, np.sqrt)
+        else:
+            update("sigma", scatter.sum(-1), np.broadcast_to(total, mu.shape).sum(-1), np.sqrt)
+
+    @property
+    def closed_form(self) -> bool:
+        """A mean that is shared or partly known is coupled to the covariance."""
+        if isinstance(self.mu, np.ndarray):
+            gaps = np.isnan(np.atleast_1d(self.mu))
+            return self.covariance != "full" or bool((gaps == gaps[..., :1]).all())
+        return self.mu is None
+
+    def guess(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
+        self.estimate(y, weights, update)
+
+    def typical(self, y: np.ndarray, counts: np.ndarray) -> dict[str, Typical]:
+        plain = copy.copy(self)
+        plain.covariance, plain._specs = "diagonal", {"mu": None, "sigma": None}
+        found = Family.typical(plain, y, counts)
+        _, sd, grain = found.pop("sigma")
+        if self.covariance == "spherical":
+            sd, grain = np.sqrt(np.mean(sd**2)), grain.min()
+        full = self.covariance == "full"
+        return found | {
+            "cov" if full else "sigma": Typical(np.diag(sd**2) if full else sd, sd, grain)
+        }

@@ -1,0 +1,341 @@
+"""A hidden Markov model whose numbers are all known."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_hmm.data import read
+from bayes_hmm.emissions import Family
+from bayes_hmm.inference import long_run, scores, simulation
+from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.inference.engine import Engine
+from bayes_hmm.inference.forecast import forecast
+from bayes_hmm.inference.online import OnlineFilter
+from bayes_hmm.parameters.specs import Regression
+from bayes_hmm.structure import Structure
+
+_STREAM_BLOCK = 1024
+
+
+class HMM:
+    """A hidden Markov model with known parameters. It is immutable and safe to share.
+
+    Parameters
+    ----------
+    initial : (K,) array, "stationary" or Regression
+        The law of the first state.
+    transition : (K, K) array, Rates or Regression
+        ``transition[i, j]`` is the probability of moving from state i to state j.
+    emission : Family
+        With numbers for every parameter, such as ``bh.Normal(mu=[0, 4], sigma=1)``.
+    states : sequence, optional
+        Names for the states, which results then use.
+
+    Notes
+    -----
+    Every method that takes observations `y` also takes these keywords:
+
+    lengths, groups
+        Split one concatenation into sequences, by their lengths or by a label for each row.
+    covariates, times
+        One row for each step, for a `Regression` or `Rates`.
+    known_states
+        The state at each step, or None or NaN where it is not known.
+    new_groups : bool
+        Give groups that were not in the training data an effect of zero.
+    backend : {"numba", "jax"}
+    """
+
+    __slots__ = ("_structure", "_values", "emission", "initial", "transition")
+    initial: Any
+    transition: Any
+    emission: Family
+    _structure: Structure
+    _values: dict[str, np.ndarray]
+
+    def __init__(
+        self, initial: Any, transition: Any, emission: Family, states: Sequence | None = None
+    ) -> None:
+        structure = Structure(emission, initial, transition, states=states)
+        given = {"initial": initial, "transition": transition} | {
+            k: x.spec for k, x in structure.slots.items()
+        }
+        for name, spec in given.items():
+            if (
+                not isinstance(spec, str | Regression)
+                and not hasattr(spec, "rates")
+                and np.asarray(spec).dtype.kind == "f"
+            ):
+                for index in np.argwhere(np.isnan(spec))[:1]:
+                    raise ValueError(
+                        f"{name}{index.tolist() or ''} is NaN, but an HMM needs numbers everywhere"
+                    )
+        for variable in structure.learned:
+            raise ValueError(
+                f"{variable.entry(np.argwhere(variable.free)[0])} is not given, but an HMM needs "
+                "numbers everywhere. To learn it, use bh.baum_welch or bh.fit"
+            )
+        for value in structure.known.values():
+            value.flags.writeable = False
+        parts = dict(
+            zip(
+                ("initial", "transition", "emission"),
+                structure.export(structure.known),
+                strict=True,
+            )
+        )
+        for name, value in (parts | {"_structure": structure, "_values": structure.known}).items():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+            object.__setattr__(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("An HMM cannot be changed; make a new one")
+
+    def __reduce__(self) -> tuple:
+        return HMM, (self.initial, self.transition, self.emission, self.states)
+
+    def __repr__(self) -> str:
+        parts = {
+            name: getattr(self, name) for name in ("initial", "transition", "emission", "states")
+        }
+        with np.printoptions(precision=4, threshold=100, suppress=True):
+            lines = [f"    {name}={value!r}," for name, value in parts.items() if value is not None]
+        return "\n".join(
+            [
+                "HMM(",
+                *(line.replace("\n", "\n" + " " * (line.index("=") + 1)) for line in lines),
+                ")",
+            ]
+        )
+
+    @property
+    def n_states(self) -> int:
+        return self._structure.k
+
+    @property
+    def states(self) -> tuple | None:
+        """The names of the states, if they have any."""
+        return self._structure.states.names
+
+    def _engine(
+        self, y: Any, backend: str | None = None, new_groups: bool = False, **data: Any
+    ) -> Engine:
+        structure = self._structure
+        dataset = Dataset(
+            structure, read(y, structure.emission.ndim, **data), new_groups=new_groups
+        )
+        return Engine(dataset, long_run.with_new_groups(self._values, dataset.inputs), backend)
+
+    def _probabilities(self, name: str, y: Any, data: dict[str, Any]) -> Any:
+        engine = self._engine(y, **data)
+        return engine.dataset.data.mirror(engine.rows(name)[1], self.states)
+
+    def log_likelihood(self, y: Any, *, per_sequence: bool = False, **data: Any) -> Any:
+        """Return ``log P(y)``, which is ``-inf`` for impossible observations.
+
+        Parameters
+        ----------
+        y
+            One sequence or several.
+        per_sequence : bool
+            Return one value for each sequence instead of their sum.
+        """
+        engine = self._engine(y, **data)
+        if per_sequence:
+            return engine.dataset.data.per_sequence(engine.per_sequence())
+        return engine.log_likelihood()
+
+    def filter(self, y: Any, **data: Any) -> Any:
+        """Return ``P(state_t | y up to t)`` as (T, K). It never looks ahead."""
+        return self._probabilities("filtered", y, data)
+
+    def smooth(self, y: Any, **data: Any) -> Any:
+        """Return ``P(state_t | all y)`` as (T, K)."""
+        return self._probabilities("smoothed", y, data)
+
+    def most_probable_states(self, y: Any, **data: Any) -> Any:
+        """Return the most probable state at each step, the lowest among ties.
+
+        This gets the most steps right on average, but need not be a possible path.
+        """
+        engine = self._engine(y, **data)
+        states = self._structure.states.decode(engine.rows("smoothed")[1].argmax(1))
+        return engine.dataset.data.mirror(states, name="state")
+
+    def viterbi(self, y: Any, **data: Any) -> tuple[Any, float]:
+        """Return the most probable path and ``log P(path, y)``, summed over sequences.
+
+        Among equally probable paths, the lowest-numbered last state wins, then the lowest state
+        before it, and so on.
+        """
+        engine = self._engine(y, **data)
+        log_probability, path = engine.rows("path")
+        return engine.dataset.data.mirror(
+            self._structure.states.decode(path), name="state"
+        ), log_probability
+
+    def path_log_probability(self, path: Any, y: Any = None, **data: Any) -> float:
+        """Return ``log P(path)``, or ``log P(path, y)`` if `y` is given."""
+        structure, new_groups = self._structure, data.pop("new_groups", False)
+        if y is None:
+            steps = read(path, 0, **data)
+            dataset, labels = (
+                simulation.unobserved(structure, steps, new_groups=new_groups),
+                steps.raw.values,
+            )
+        else:
+            steps = read(y, structure.emission.ndim, known_states=path, **data)
+            dataset = Dataset(structure, steps, new_groups=new_groups)
+            labels = dataset.data.known_states  # type: ignore[assignment]
+        codes = dataset.state_codes(labels, "The state")
+        for step in np.flatnonzero(codes == structure.k)[:1]:
+            raise ValueError(f"The state at {dataset.data.locate(step)} is missing")
+        values = long_run.with_new_groups(self._values, dataset.inputs)
+        return float(scores.path_terms(dataset, values, codes).sum())
+
+    def sample_paths(
+        self, y: Any, draws: int = 100, *, random_seed: Any = None, **data: Any
+    ) -> Any:
+        """Draw paths from ``P(path | y)``, as (draws, T)."""
+        engine = self._engine(y, **data)
+        paths = engine.sample_paths(draws, np.random.default_rng(random_seed))
+        return engine.dataset.data.mirror_draws(self._structure.states.decode(paths))
+
+    def pseudo_residuals(self, y: Any, **data: Any) -> Any:
+        """Return the normal score of each observation given all the others.
+
+        They are about standard normal if the model is right. Discrete observations get the
+        middle of their range, vectors one residual for each column, and gaps NaN.
+        """
+        engine, family = self._engine(y, **data), self.emission
+        residuals = scores.normal_scores(scores.predictive_cdf(engine))
+        return engine.dataset.data.mirror(
+            residuals, family.column_names() if family.ndim else None, "residual"
+        )
+
+    def forecast(
+        self,
+        y: Any,
+        steps: int = 1,
+        *,
+        draws: int = 4000,
+        random_seed: Any = None,
+        future_covariates: Any = None,
+        future_times: Any = None,
+        **data: Any,
+    ) -> Any:
+        """Predict the steps that follow `y`.
+
+        Parameters
+        ----------
+        steps : int
+        draws : int
+            The number of simulated futures, from which intervals are taken.
+        future_covariates, future_times : optional
+            `steps` rows for each sequence, if the model needs them.
+
+        Returns
+        -------
+        Forecast
+            A list of them for several sequences, or a dict for `groups`.
+        """
+        engine, rng = self._engine(y, **data), np.random.default_rng(random_seed)
+        return forecast(lambda _: engine, 1, steps, draws, rng, future_covariates, future_times)
+
+    def online(self) -> OnlineFilter:
+        """Return a filter that takes observations as they come, in constant memory."""
+        return OnlineFilter(self._structure, self._values)
+
+    def sample(
+        self,
+        n_steps: int,
+        *,
+        random_seed: Any = None,
+        history: Any = None,
+        new_groups: bool = False,
+        **data: Any,
+    ) -> tuple[Any, Any]:
+        """Simulate observations and the states behind them.
+
+        Parameters
+        ----------
+        n_steps : int
+            In all; `lengths` or `groups` split them into sequences.
+        random_seed : int or numpy.random.Generator, optional
+        history : optional
+            For an autoregression, the observations before the first; zeros by default.
+
+        Returns
+        -------
+        observations, states
+        """
+        if not isinstance(n_steps, int | np.integer) or n_steps < 1:
+            raise ValueError(f"n_steps must be a whole number, at least 1, not {n_steps!r}")
+        structure = self._structure
+        steps = read(simulation.blank(n_steps), 0, **data)
+        dataset = simulation.unobserved(structure, steps, new_groups=new_groups)
+        lags = simulation.as_history(
+            structure, None if history is None else read(history, structure.emission.ndim).raw
+        )
+        lags = None if lags is None else np.repeat(lags, len(steps.starts), axis=0)
+        values = long_run.with_new_groups(self._values, dataset.inputs)
+        y, states = simulation.simulate(dataset, values, np.random.default_rng(random_seed), lags)
+        return self.emission.decode(steps.in_given_order(y)), structure.states.decode(
+            steps.in_given_order(states)
+        )
+
+    def stream(self, *, random_seed: Any = None) -> Iterator[tuple[Any, Any]]:
+        """Return an endless iterator of ``(observation, state)`` from one run of the chain."""
+        structure, rng = self._structure, np.random.default_rng(random_seed)
+        dataset = simulation.unobserved(structure, read(simulation.blank(_STREAM_BLOCK), 0))
+
+        def pairs() -> Iterator[tuple[Any, Any]]:
+            chain, lags = (
+                simulation.chain_of(dataset, self._values),
+                simulation.as_history(structure, None),
+            )
+            while True:
+                states = simulation.draw_states(chain, dataset.data.starts, _STREAM_BLOCK, rng)
+                y = simulation.draw_observations(dataset, self._values, states, rng, lags)
+                chain = chain._replace(initial=chain.into(0)[states[-1]])
+                lags = None if lags is None else y[::-1][: structure.lags].reshape(1, -1)
+                decoded = self.emission.decode(y)
+                rows = (
+                    decoded.to_dict("records")
+                    if isinstance(decoded, pd.DataFrame)
+                    else decoded
+                    if y.ndim > 1
+                    else decoded.tolist()
+                )
+                yield from zip(rows, structure.states.decode(states).tolist(), strict=True)
+
+        return pairs()
+
+    def transition_probabilities(
+        self, *, covariates: Any = None, gap: float | None = None
+    ) -> np.ndarray:
+        """Return the transition matrix: one for each row of `covariates`, or over a `gap` of time."""
+        return long_run.probabilities(self._structure, self._values, covariates, gap)
+
+    def _moves(self, covariates: Any) -> np.ndarray:
+        return long_run.moves(
+            self._structure, self._values, long_run.inputs_at(self._structure, covariates)
+        )
+
+    def stationary(self, *, covariates: Any = None) -> np.ndarray:
+        """Return the long-run share of each state; a row for each row of `covariates`."""
+        return long_run.stationary(self._moves(covariates))
+
+    def dwell_times(self, *, covariates: Any = None) -> np.ndarray:
+        """Return the expected length of a visit to each state, in steps or units of time."""
+        return long_run.dwell_times(self._moves(covariates))
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the model as JSON, atomically. `bayes_hmm.load` reads it back exactly."""
+        from bayes_hmm.storage import save_hmm
+
+        save_hmm(self, path)

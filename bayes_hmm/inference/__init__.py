@@ -1,0 +1,1 @@
+"""Run a model with given numbers on data: score, decode, simulate and forecast."""

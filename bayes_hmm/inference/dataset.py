@@ -1,0 +1,158 @@
+"""Sequences as one model reads them, and the pieces in which they are worked through."""
+
+import itertools
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_hmm.data import BadValue, Sequences
+from bayes_hmm.data.values import chunks
+from bayes_hmm.parameters.chains import TRANSITION_ROWS
+from bayes_hmm.parameters.parameter import Inputs
+from bayes_hmm.parameters.regression import LAGS
+from bayes_hmm.structure import ALLOWED, OBSERVED, Structure
+
+_FIRST = np.zeros(1, np.int64)
+
+
+class Piece(NamedTuple):
+    """Whole sequences, or a part of one."""
+
+    start: int
+    stop: int
+    sequences: slice
+    starts: np.ndarray  # Relative to `start`.
+    opens: bool = True  # Whether it begins a sequence.
+    closes: bool = True  # If not, it also covers the next piece's first step, unobserved.
+
+
+class Dataset:
+    """The arrays that `structure` reads from `data`."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        data: Sequences,
+        *,
+        new_groups: bool = False,
+        encoded: tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None] | None = None,
+    ) -> None:
+        self.given = data  # Before any steps are set aside as lags.
+        self._numbers: np.ndarray | None = None
+        self.whole = False  # Whether the parameters are tied to these very steps.
+        if encoded is None:
+            data, y, rows, lagged = structure.encode(data)
+        else:
+            y, rows, lagged = encoded
+        self.structure, self.data, self.n_steps = structure, data, data.n_steps
+        self.inputs = inputs = Inputs(allow_new_groups=new_groups)
+        if (
+            rows is not None
+            and y is not None
+            and (structure.varies or data.known_states is not None)
+        ):
+            y, rows = y[rows], None
+        self.y, self.rows = y, rows
+        if y is not None:
+            inputs.fixed, per_row = structure.emission.prepare(y)
+            (inputs.steps if rows is None else inputs.tables).update({OBSERVED: y, **per_row})
+        if lagged is not None:
+            inputs.steps[LAGS] = lagged
+        if data.known_states is not None:
+            inputs.steps[ALLOWED] = self._allowed()
+        for parameter in structure.everything:
+            parameter.add_inputs(inputs, data)
+        self.transition_rows = inputs.steps.get(TRANSITION_ROWS)
+
+    @classmethod
+    def of_numbers(cls, structure: Structure, data: Sequences) -> "Dataset":
+        """From observations that the family has already turned into numbers."""
+        modelled, y, lagged = structure.with_lags(data, data.raw.values)
+        dataset = cls(structure, modelled, encoded=(y, None, lagged))
+        dataset.given, dataset._numbers = data, data.raw.values
+        return dataset
+
+    def given_numbers(self) -> np.ndarray:
+        """The inverse of `of_numbers`."""
+        numbers = (
+            self.structure.emission.numbers(self.given.raw)
+            if self._numbers is None
+            else self._numbers
+        )
+        return np.asarray(numbers, np.float64)
+
+    def observations(self) -> np.ndarray:
+        """One for each step, as integers where they are discrete and complete."""
+        y, family = np.array(self.per_step(), np.float64), self.structure.emission
+        discrete = getattr(family, "component", family).support.discrete
+        return y.astype(np.int64) if discrete and not np.isnan(y).any() else y
+
+    def observed_steps(self) -> np.ndarray:
+        return self.observed if self.rows is None else self.observed[self.rows]
+
+    def state_codes(self, labels: np.ndarray, what: str) -> np.ndarray:
+        try:
+            return self.structure.states.encode(labels)
+        except BadValue as error:
+            raise ValueError(error.at(self.data.locate(error.row), what)) from None
+
+    def _allowed(self) -> np.ndarray:
+        codes = self.state_codes(self.data.known_states, "The known state")[:, None]  # type: ignore[arg-type]
+        return (codes == np.arange(self.structure.k)) | (codes == self.structure.k)
+
+    @cached_property
+    def observed(self) -> np.ndarray:
+        """For each row of `y`, whether anything in it was observed."""
+        missing = np.isnan(self.y)  # type: ignore[arg-type]
+        return ~(missing if missing.ndim == 1 else missing.all(1))
+
+    @cached_property
+    def n_observed(self) -> int:
+        if self.rows is None:
+            return int(np.count_nonzero(self.observed))
+        return sum(np.count_nonzero(self.observed[part]) for _, part in chunks(self.rows))
+
+    def per_step(self) -> np.ndarray:
+        """The observations as numbers, one for each step."""
+        return self.y if self.rows is None else self.y[self.rows]  # type: ignore[index,return-value]
+
+    def take(self, steps: np.ndarray, starts: np.ndarray) -> "Dataset":
+        y, rows, lagged = self.y, self.rows, self.inputs.steps.get(LAGS)
+        y, rows = (y[steps], None) if rows is None else (y, rows[steps])  # type: ignore[index]
+        encoded = y, rows, None if lagged is None else lagged[steps]
+        return Dataset(self.structure, self.data.take(steps, starts), encoded=encoded)
+
+    def inputs_of(self, piece: Piece) -> Inputs:
+        stop, inputs = piece.stop + (not piece.closes), self.inputs
+        if piece.start == 0 and stop == self.n_steps:
+            return inputs
+        steps = {name: x[piece.start : stop] for name, x in inputs.steps.items()}
+        sequences = {name: x[piece.sequences] for name, x in inputs.sequences.items()}
+        return Inputs(steps, sequences, inputs.tables, inputs.fixed)
+
+    def runs(self, batch: int, longest: int, part: int) -> list[list[Piece]]:
+        """Divide the steps into runs that are independent of each other.
+
+        Short sequences are gathered into pieces of about `batch` steps. One of more than
+        `longest` steps becomes a run of pieces of `part` steps.
+        """
+        starts, n_steps = self.data.starts, self.n_steps
+        if n_steps <= batch or self.whole:
+            return [[Piece(0, n_steps, slice(None), starts)]]
+        bounds = np.append(starts, n_steps)
+        runs, first = [], 0
+        while first < len(starts):
+            start = int(starts[first])
+            last = max(first + 1, int(bounds.searchsorted(start + batch, "right")) - 1)
+            stop, sequences = int(bounds[last]), slice(first, last)
+            if last > first + 1 or stop - start <= longest:
+                runs.append([Piece(start, stop, sequences, starts[sequences] - start)])
+            else:
+                cuts = [*range(start, stop, part), stop]
+                pairs = itertools.pairwise(cuts)
+                runs.append(
+                    [Piece(a, b, sequences, _FIRST, a == start, b == stop) for a, b in pairs]
+                )
+            first = last
+        return runs

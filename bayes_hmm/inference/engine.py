@@ -1,0 +1,297 @@
+"""Run the compiled scan over a data set, in pieces that bound its memory, on several threads."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bayes_hmm.core.ops import GRADIENT, Form, Forward, WalkBack
+from bayes_hmm.inference.dataset import Dataset, Piece
+from bayes_hmm.parallel import ordered_map
+from bayes_hmm.programs import Arrays
+
+# Sizes of pieces, in steps times states.
+CACHED = 1 << 18  # Working arrays stay in the processor's cache.
+TWO_WAY = 1 << 23  # Beyond this, saving memory is worth a second forward pass.
+SPARSE = 1 << 25  # Cutting a chain with zeros costs a pass in logs, so is put off longer.
+BACKENDS = (None, "numba", "jax")
+
+type Results = dict[str, np.ndarray]
+
+
+class ImpossibleData(ValueError):
+    """No path of states could have produced the observations."""
+
+
+@cache
+def _forward(wanted: tuple[str, ...], form: Form, semiring: str, exact_ends: bool) -> Forward:
+    return Forward(wanted, form, semiring, exact_ends)
+
+
+def call(op: Any, arrays: list, backend: str | None) -> list[np.ndarray]:
+    if backend == "jax":
+        from bayes_hmm.core import jax
+
+        return jax.run(op, *arrays)
+    return op.kernel(arrays[1].shape[-1])(*arrays)
+
+
+def form_of(dataset: Dataset) -> Form:
+    structure = dataset.structure
+    moves = (
+        "kk"
+        if not structure.transition.varies
+        else "tkk"
+        if dataset.transition_rows is None
+        else "akk"
+    )
+    return Form(
+        "nk" if structure.initial.varies else "k", moves, "tk" if dataset.rows is None else "mk"
+    )
+
+
+class Engine:
+    """One model's numbers on one data set."""
+
+    def __init__(self, dataset: Dataset, values: Arrays, backend: str | None = None) -> None:
+        if backend not in BACKENDS:
+            raise ValueError(f"backend is {backend!r}, but must be 'numba' or 'jax'")
+        self.dataset, self.values, self.backend = dataset, values, backend
+        self.structure = structure = dataset.structure
+        self.form = form = form_of(dataset)
+        self._zeros = np.zeros(structure.k)
+        # What does not vary with the piece is computed once.
+        inputs = dataset.inputs
+        self._initial = structure.array(structure.initial, values, inputs)
+        self._moves = self._table = None
+        if form.transition != "tkk":
+            self._moves = structure.array(structure.transition, values, inputs)
+        if dataset.rows is not None:
+            self._table = structure.log_emission_array(values, inputs.fixed, inputs.tables)
+
+    def arrays(self, piece: Piece, before: Any = None, after: Any = None) -> list:
+        """The inputs of the core's ops for one piece."""
+        dataset, structure = self.dataset, self.structure
+        inputs, steps = (
+            dataset.inputs_of(piece),
+            slice(piece.start, piece.stop + (not piece.closes)),
+        )
+        initial = self._initial if self._initial.ndim == 1 else self._initial[piece.sequences]
+        moves = self._moves
+        if moves is None:
+            moves = structure.array(structure.transition, self.values, inputs)
+        rows = [] if dataset.transition_rows is None else [dataset.transition_rows[steps]]
+        if (emission := self._table) is not None:
+            rows.append(dataset.rows[steps])  # type: ignore[index]
+            if not piece.closes:
+                rows[-1] = rows[-1].astype(np.uint32)
+                rows[-1][-1] = len(emission) - 1
+        elif dataset.y is None:
+            emission = np.zeros((steps.stop - steps.start, structure.k))
+        else:
+            emission = structure.log_emission_array(self.values, inputs.fixed, inputs.long())
+            if not piece.closes:
+                emission[-1] = 0.0
+        return [
+            initial if piece.opens else np.ones_like(initial),
+            moves,
+            emission,
+            piece.starts,
+            self._zeros if before is None else before,
+            self._zeros if after is None else after,
+            *rows,
+        ]
+
+    def _runs(self, two_way: bool) -> list[list[Piece]]:
+        k = self.structure.k
+        width = k * k if self.form.transition == "tkk" else k
+        tables = sum(x.size for x in (self._moves, self._table) if x is not None)
+        batch = max(TWO_WAY if self.backend == "jax" else CACHED, 8 * tables) // width + 1
+        if self.dataset.n_steps <= batch:
+            return self.dataset.runs(batch, batch, batch)
+        if self._moves is not None and self._moves.ndim == 2 and self._moves.min() < 1e-60:
+            return self.dataset.runs(batch, SPARSE // width, batch)
+        return self.dataset.runs(batch, max(batch, two_way * TWO_WAY // width), batch)
+
+    def _pass(self, wanted: tuple[str, ...], semiring: str, arrays: list, cut: bool) -> Results:
+        op = _forward(wanted, self.form, semiring, cut)
+        return dict(zip(wanted, call(op, arrays, self.backend), strict=True))
+
+    def _forwards(
+        self, run: list[Piece], wanted: tuple[str, ...], semiring: str
+    ) -> Iterator[tuple]:
+        """Yield each piece, the message that leads into it and its results."""
+        before, cut = None, len(run) > 1
+        for piece in run:
+            names = (*wanted, "forward_message") if cut else wanted
+            results = self._pass(names, semiring, self.arrays(piece, before), cut)
+            yield piece, before, results
+            if cut:
+                before = results["forward_message"]
+                if semiring == "max" and before.max() > -np.inf:
+                    before = before - before.max()  # The shared step has already counted this.
+
+    def _backwards(
+        self, run: list[Piece], wanted: tuple[str, ...], semiring: str
+    ) -> Iterator[tuple]:
+        """Save a checkpoint for each piece, then redo the pieces from the last to the first."""
+        if len(run) == 1:
+            yield from self._forwards(run, wanted, semiring)
+            return
+        checkpoints = [
+            (piece, before) for piece, before, _ in self._forwards(run, GRADIENT[:1], semiring)
+        ]
+        after = None
+        for piece, before in reversed(checkpoints):
+            arrays = self.arrays(piece, before, after)
+            if semiring == "max":
+                results = self._pass(wanted, semiring, arrays, True)
+                after = np.where(np.arange(self.structure.k) == results["path"][0], 0.0, -np.inf)
+            else:
+                results = self._pass((*wanted, "backward_message"), semiring, arrays, True)
+                after = (
+                    results["backward_message"]
+                    + arrays[2][0 if self._table is None else arrays[-1][0]]
+                )
+                after -= after.max() if after.max() > -np.inf else 0.0
+            yield piece, before, results
+
+    def _visit(
+        self,
+        wanted: tuple[str, ...],
+        take: Callable[[Piece, Results], Any],
+        semiring: str = "scaled",
+    ) -> tuple[float, list]:
+        """Hand each piece's results to `take`; return the log-likelihood and the sum of its replies."""
+        two_way = bool({"smoothed", "held_out", "grad_emission", "path"}.intersection(wanted))
+        walk = self._backwards if two_way else self._forwards
+
+        def work(run: list[Piece]) -> list:
+            total = None
+            for piece, _, results in walk(run, wanted, semiring):
+                total = _added(total, [results["log_likelihood"], *(take(piece, results) or ())])
+            return total  # type: ignore[return-value]
+
+        total: Any = None
+        for sums in ordered_map(work, self._runs(two_way)):
+            total = _added(total, sums)
+        if total[0] != total[0] or total[0] == np.inf:
+            raise FloatingPointError(
+                "The density is not finite for these parameters and observations"
+            )
+        return float(total[0]), total[1:]
+
+    def log_likelihood(self) -> float:
+        return self._visit(GRADIENT[:1], lambda piece, results: None)[0]
+
+    def rows(self, name: str, *, possible: bool = True) -> tuple[float, np.ndarray]:
+        """The log-likelihood, or the best path's log probability, and a result with a row per step."""
+        n_steps, found = self.dataset.n_steps, []
+        if n_steps * self.structure.k > min(CACHED, TWO_WAY):
+            shape = (n_steps,) if name in ("increments", "path") else (n_steps, self.structure.k)
+            # Past the size at which pieces begin, a long path is kept in the fewest bytes.
+            small = name == "path" and n_steps > SPARSE
+            found.append(
+                np.empty(
+                    shape,
+                    np.min_scalar_type(-self.structure.k)
+                    if small
+                    else np.int64
+                    if name == "path"
+                    else float,
+                )
+            )
+
+        def take(piece: Piece, results: Results) -> None:
+            if piece.stop - piece.start == n_steps:
+                found[:] = [results[name]]
+            else:
+                found[0][piece.start : piece.stop] = results[name][: piece.stop - piece.start]
+
+        total, _ = self._visit(
+            ("log_likelihood", name), take, "max" if name == "path" else "scaled"
+        )
+        if possible and total == -np.inf:
+            raise self.impossible()
+        return total, found[0]
+
+    def per_sequence(self) -> np.ndarray:
+        return np.add.reduceat(self.rows("increments", possible=False)[1], self.dataset.data.starts)
+
+    def impossible(self) -> ImpossibleData:
+        step = int(np.isneginf(self.rows("increments", possible=False)[1]).argmax())
+        labelled = "" if self.dataset.data.known_states is None else " and known states"
+        return ImpossibleData(
+            f"The observations{labelled} are impossible under this model: no state can "
+            f"produce {self.dataset.data.locate(step)} after the steps before it"
+        )
+
+    def expected_counts(self) -> tuple[float, list[np.ndarray]]:
+        """The E-step: the gradient with respect to the logs of the three tensors."""
+        dataset, k, form = self.dataset, self.structure.k, self.form
+        shapes = {0: self._initial.shape} if form.initial == "nk" else {}
+        if form.transition == "tkk":
+            shapes[1] = (dataset.n_steps, k, k)
+        if form.emission == "tk":
+            shapes[2] = (dataset.n_steps, k)
+        placed: dict[int, np.ndarray] = {}
+        if dataset.n_steps * k * (k if 1 in shapes else 1) > CACHED:
+            placed = {number: np.zeros(shape) for number, shape in shapes.items()}
+
+        def take(piece: Piece, results: Results) -> list:
+            counts = [results[name] for name in GRADIENT[1:]]
+            counts[0] = counts[0] * piece.opens
+            if piece.stop - piece.start == dataset.n_steps:
+                placed.update({number: counts[number] for number in shapes})
+                return [0.0 if number in shapes else x for number, x in enumerate(counts)]
+            if 0 in shapes:
+                placed[0][piece.sequences] += counts[0]
+            if 1 in shapes:
+                placed[1][piece.start : piece.start + len(counts[1])] += counts[1]
+            if 2 in shapes:
+                placed[2][piece.start : piece.stop] = counts[2][: piece.stop - piece.start]
+            return [0.0 if number in shapes else x for number, x in enumerate(counts)]
+
+        total, sums = self._visit(GRADIENT, take)
+        first, moves, emission = (placed.get(number, x) for number, x in enumerate(sums))
+        matrices = self._moves
+        if matrices is None:
+            matrices = self.structure.array(self.structure.transition, self.values, dataset.inputs)
+        return total, [first * self._initial, moves * matrices, emission]
+
+    def sample_paths(self, draws: int, rng: np.random.Generator) -> np.ndarray:
+        """``(draws, steps)``, by walking back along the filter with Gumbel noise."""
+        scores = self.rows("log_filtered")[1]
+        inputs, structure = self.dataset.inputs, self.structure
+        moves = (
+            self._moves
+            if self._moves is not None
+            else structure.array(structure.transition, self.values, inputs)
+        )
+        rows = [] if self.dataset.transition_rows is None else [self.dataset.transition_rows]
+        op = WalkBack(Form("k", self.form.transition))
+        paths = np.empty((draws, len(scores)), np.int64)
+        for path in paths:
+            arrays = [
+                self._zeros,
+                moves,
+                scores + gumbel(rng, scores.shape),
+                self.dataset.data.starts,
+                self._zeros,
+                self._zeros,
+                *rows,
+            ]
+            path[:] = call(op, arrays, self.backend)[0]
+        return paths
+
+
+def gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Several times faster than ``rng.gumbel``, which takes two scalar logs."""
+    noise = rng.standard_exponential(shape)
+    np.maximum(noise, 1e-300, out=noise)
+    return np.negative(np.log(noise, out=noise), out=noise)
+
+
+def _added(total: list | None, more: list) -> list:
+    return more if total is None else [a + b for a, b in zip(total, more, strict=True)]

@@ -1,0 +1,128 @@
+"""Draw states and observations, from the start of a sequence or onwards from a known law."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_hmm.core.ops import Form, WalkBack
+from bayes_hmm.data import Raw, Sequences
+from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.inference.engine import CACHED, call, gumbel
+from bayes_hmm.parameters.parameter import Inputs
+from bayes_hmm.parameters.regression import LAGS
+from bayes_hmm.programs import Arrays
+from bayes_hmm.structure import Structure
+
+_WALKS = {"kk": WalkBack(Form()), "akk": WalkBack(Form("k", "akk"))}
+
+
+class Chain(NamedTuple):
+    """The law of the states over some steps."""
+
+    initial: np.ndarray  # (K,) or (sequences, K)
+    moves: np.ndarray  # (K, K), or a table of them
+    rows: np.ndarray | None  # The table's row that leads into each step.
+
+    def into(self, step: int) -> np.ndarray:
+        return self.moves if self.rows is None else self.moves[self.rows[step]]
+
+
+def unobserved(structure: Structure, data: Sequences, *, new_groups: bool = False) -> Dataset:
+    """Steps with covariates and times, but no observations."""
+    return Dataset(structure, data, new_groups=new_groups, encoded=(None, None, None))
+
+
+def blank(n_steps: int) -> np.ndarray:
+    return np.broadcast_to(np.float64(np.nan), (n_steps,))
+
+
+def chain_of(dataset: Dataset, values: Arrays) -> Chain:
+    structure = dataset.structure
+    initial, moves = (
+        structure.array(x, values, dataset.inputs)
+        for x in (structure.initial, structure.transition)
+    )
+    rows = dataset.transition_rows
+    return Chain(
+        initial, moves, np.arange(len(moves)) if rows is None and moves.ndim == 3 else rows
+    )
+
+
+def draw_states(
+    chain: Chain, starts: np.ndarray, n_steps: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The walk back, run over reversed time and with no data, is a draw from the chain."""
+    k = chain.moves.shape[-1]
+    with np.errstate(divide="ignore"):
+        log_initial = np.log(chain.initial)
+    states, zeros, part = np.empty(n_steps, np.int64), np.zeros(k), CACHED // k
+    transposed = np.ascontiguousarray(chain.moves.mT)
+    for start in range(0, n_steps, part):
+        stop = min(start + part, n_steps)
+        scores = gumbel(rng, (stop - start, k))
+        chosen = slice(*starts.searchsorted([start, stop]))
+        firsts = starts[chosen]
+        scores[stop - 1 - firsts] += log_initial if log_initial.ndim == 1 else log_initial[chosen]
+        if not len(firsts) or firsts[0] > start:
+            with np.errstate(divide="ignore"):
+                scores[-1] += np.log(chain.into(start)[states[start - 1]])
+        ends = np.append(firsts[firsts > start], stop)
+        arrays = [zeros, transposed, scores, (stop - ends)[::-1], zeros, zeros]
+        if chain.rows is not None:
+            arrays.append(np.roll(chain.rows[start:stop][::-1], 1))
+        states[start:stop] = call(_WALKS["kk" if chain.rows is None else "akk"], arrays, None)[0][
+            ::-1
+        ]
+    return states
+
+
+def draw_observations(
+    dataset: Dataset,
+    values: Arrays,
+    states: np.ndarray,
+    rng: np.random.Generator,
+    history: np.ndarray | None = None,
+) -> np.ndarray:
+    """Draw given `states`. With lags, each draw is fed back; `history` is (sequences, lag terms)."""
+    structure, inputs = dataset.structure, dataset.inputs
+    if not structure.lags:
+        return structure.emission.draw(structure.emission_arrays(values, inputs), states, rng)
+    starts, lengths = dataset.data.starts, dataset.data.lengths
+    lagged = np.array(history, np.float64)
+    width, observations = lagged.shape[1] // structure.lags, None
+    for step in range(lengths.max()):
+        alive = np.flatnonzero(lengths > step)
+        rows = starts[alive] + step
+        now = Inputs({name: x[rows] for name, x in inputs.steps.items()} | {LAGS: lagged[alive]})
+        drawn = structure.emission.draw(structure.emission_arrays(values, now), states[rows], rng)
+        if observations is None:
+            observations = np.empty((len(states), *drawn.shape[1:]), drawn.dtype)
+        observations[rows] = drawn
+        lagged[alive] = np.column_stack([drawn, lagged[alive, :-width]])
+    return observations  # type: ignore[return-value]
+
+
+def simulate(
+    dataset: Dataset, values: Arrays, rng: np.random.Generator, history: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """New observations and states for the steps of a data set."""
+    starts = dataset.data.starts
+    if history is None and LAGS in dataset.inputs.steps:
+        history = dataset.inputs.steps[LAGS][starts]
+    states = draw_states(chain_of(dataset, values), starts, dataset.n_steps, rng)
+    return draw_observations(dataset, values, states, rng, history), states
+
+
+def as_history(structure: Structure, raw: Raw | None) -> np.ndarray | None:
+    """The lag terms that follow these observations; zeros if there are none."""
+    if not structure.lags:
+        return None
+    if raw is None:
+        width = len(structure.emission.column_names()) if structure.emission.ndim else 1
+        return np.zeros((1, structure.lags * width))
+    recent = np.asarray(
+        structure.emission.numbers(raw._replace(values=raw.values[-structure.lags :])), float
+    )
+    if len(recent) < structure.lags or np.isnan(recent).any():
+        raise ValueError(f"The last {structure.lags} observations are needed, with none missing")
+    return recent[::-1].reshape(1, -1)

@@ -1,0 +1,1 @@
+"""Parameters: known, learned, under a prior, shared, regressed on covariates, or rates."""

@@ -1,0 +1,117 @@
+"""Covariance matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm.parameters.variables import FLOOR, Constrained, Variable
+from bayes_hmm.programs import Symbols, stabilised
+
+_LEAST_CORRELATION_EIGENVALUE = 1e-9
+
+
+class Covariance(Variable):
+    """Matrices that are all known or all learned, under a Wishart prior by default.
+
+    Each is ``A B (A B)'``, where A is the anchor's Cholesky factor and B is lower triangular.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.d = self.shape[-1]
+        self.size = int((self.free & np.tri(self.d, dtype=bool)).sum())
+
+    def check(self, known: np.ndarray) -> None:
+        super().check(known)
+        if self.free.any():
+            if not self.free.all():
+                raise ValueError(f"{self.name} must be wholly known or wholly learned")
+            return
+        for index in np.ndindex(self.shape[:-2]):
+            matrix = known[index]
+            with np.errstate(all="ignore"):
+                unit_free = matrix / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
+            if not np.isfinite(unit_free).all() or (matrix.diagonal() <= 0).any():
+                raise ValueError(f"{self.entry(index)} must have a positive diagonal")
+            if not np.allclose(unit_free, unit_free.T, rtol=0, atol=1e-6):
+                raise ValueError(f"{self.entry(index)} is not symmetric")
+            if np.linalg.eigvalsh(unit_free)[0] <= 1e-15:
+                raise ValueError(f"{self.entry(index)} is not positive definite")
+
+    def constants(self, anchor: np.ndarray) -> dict[str, np.ndarray]:
+        lower = self.free & np.tri(self.d, dtype=bool)
+        slots = np.full(self.shape, self.size, np.uint32)
+        slots[lower] = np.arange(self.size)
+        factor = np.linalg.cholesky(anchor)
+        return {
+            "slots": slots,
+            "lower": np.flatnonzero(lower).astype(np.uint32),
+            "factor": factor,
+            "whitener": np.linalg.inv(factor),
+            "variance": np.broadcast_to(np.square(self.typical.sd), self.d).copy(),
+        }
+
+    def constrain(self, theta: TensorVariable, c: Symbols) -> Constrained:
+        entries = pt.concatenate([theta, np.zeros(1)])[c["slots"]]
+        root = c["factor"] @ pt.switch(np.eye(self.d, dtype=bool), pt.exp(entries), entries)
+        value = root @ root.mT
+        log_jacobian = (entries * np.diag(np.arange(self.d + 1.0, 1, -1))).sum()
+        return Constrained(value, self.log_prior(value, c), log_jacobian)
+
+    def unconstrain(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        root = pt.linalg.cholesky(c["whitener"] @ value @ c["whitener"].mT)
+        entries = pt.switch(np.eye(self.d, dtype=bool), pt.log(abs(root)), root)
+        return entries.reshape([self.free.size])[c["lower"]]
+
+    def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        if self.prior is not None:
+            return stabilised(pm.logp(self.prior, value), value).sum()
+        # With d + 1 degrees of freedom the Wishart density has no determinant, only this trace.
+        return -(self.d + 1) / 2 * (value * np.eye(self.d) / c["variance"]).sum()
+
+    def distribution(self, c: Symbols) -> TensorVariable:
+        default = pm.Wishart.dist(
+            self.d + 1, scale_chol=pt.diag(pt.sqrt(c["variance"] / (self.d + 1)))
+        )
+        return self.resized_prior(default if self.prior is None else self.prior)
+
+    def _spectrum(self, value: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The scales, held above the floor, and the eigensystem of the correlations."""
+        least = np.square(FLOOR * np.asarray(self.typical.grain))
+        sd = np.sqrt(np.maximum(np.diagonal(value, axis1=-2, axis2=-1), least))
+        scales = sd[..., :, None] * sd[..., None, :]
+        return scales, *np.linalg.eigh(np.where(np.eye(self.d), 1.0, value / scales))
+
+    def _regularised(self, value: np.ndarray) -> np.ndarray:
+        scales, spectrum, vectors = self._spectrum(value)
+        spectrum = np.maximum(spectrum, _LEAST_CORRELATION_EIGENVALUE)
+        rebuilt = scales * ((vectors * spectrum[..., None, :]) @ vectors.mT)
+        return (rebuilt + rebuilt.mT) / 2
+
+    def estimate(self, top: Any, bottom: Any, current: np.ndarray, then: Callable) -> np.ndarray:
+        if top.ndim > len(self.shape):
+            top, bottom = top.sum(0), bottom.sum(0)
+        informed = bottom > 1e-300
+        value = self._regularised(top / np.where(informed, bottom, 1.0))
+        return np.where(self.free & informed, value, current)
+
+    def start(self, guess: Any) -> np.ndarray:
+        guess = np.where(np.isfinite(guess), guess, self.typical.value)
+        guess = guess.mean(0) if guess.ndim > len(self.shape) else guess
+        guess = np.broadcast_to(guess + 1e-8 * self.typical.value, self.shape)
+        return np.where(self.free, self._regularised(guess), self.known)
+
+    def bounds(self, anchor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # A matrix at the floor stays put; the others move a bounded way from each anchor.
+        reach = np.where(self.collapsed(anchor), 0.0, 3.0)[self.free & np.tri(self.d, dtype=bool)]
+        return -reach, reach
+
+    def collapsed(self, value: np.ndarray) -> np.ndarray:
+        least = np.square(2 * FLOOR * np.asarray(self.typical.grain))
+        narrow = (np.diagonal(value, axis1=-2, axis2=-1) <= least).any(-1)
+        flat = self._spectrum(value)[1][..., 0] <= 4 * _LEAST_CORRELATION_EIGENVALUE
+        return self.free & (narrow | flat)[..., None, None]

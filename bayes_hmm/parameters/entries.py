@@ -1,0 +1,183 @@
+"""Arrays of numbers that are constrained one by one."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.transforms import _default_transform
+from pymc.logprob.transforms import IntervalTransform
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm.parameters import domains
+from bayes_hmm.parameters.domains import Domain
+from bayes_hmm.parameters.variables import FLOOR, Constrained, Variable
+from bayes_hmm.programs import Symbols, stabilised
+
+
+class Entries(Variable):
+    """Numbers that are constrained one by one. Entries with the same `tie` are equal."""
+
+    def __init__(self, *args: Any, ties: np.ndarray | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        ties = np.arange(self.free.size).reshape(self.shape) if ties is None else ties
+        _, first, slots = np.unique(ties[self.free], return_index=True, return_inverse=True)
+        self.size = len(first)
+        self.slots = np.zeros(self.shape, np.uint32)
+        self.slots[self.free] = slots
+        self.first = np.flatnonzero(self.free)[first].astype(np.uint32)
+        if self.size and isinstance(self.domain, domains.Count):
+            raise ValueError(f"{self.name} cannot be learned, so it must be given as a number")
+        if self.prior is not None and self.prior.owner.op.ndim_supp and self.size < self.free.size:
+            raise ValueError(f"A joint prior needs every entry of {self.name} to be learned")
+
+    def _spread(self, x: Any) -> np.ndarray:
+        return np.array(np.broadcast_to(x, self.shape), np.float64, order="C")
+
+    @cached_property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The range of estimates that keeps the likelihood bounded."""
+        low, high = -np.inf, np.inf
+        if isinstance(self.domain, domains.Scale):
+            low = FLOOR * self.typical.grain
+        elif isinstance(self.domain, domains.Concentration):
+            high = FLOOR**-2
+        return self._spread(low), self._spread(high)
+
+    @cached_property
+    def support(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The bounds of a prior that is narrower than the domain."""
+        if self.prior is None:
+            return None
+        transform = _default_transform(self.prior.owner.op, self.prior)
+        low, high = {"log": (0.0, None), "logodds": (0.0, 1.0)}.get(
+            getattr(transform, "name", ""), (None, None)
+        )
+        if isinstance(transform, IntervalTransform):
+            low, high = transform.args_fn(*self.prior.owner.inputs)
+        low, high = (
+            self._spread(default if x is None else pt.as_tensor(x).eval(mode="FAST_COMPILE"))
+            for x, default in [(low, -np.inf), (high, np.inf)]
+        )
+        bounded = isinstance(self.domain, domains.Positive | domains.Probability)
+        own = (
+            0.0 if bounded else -np.inf,
+            1.0 if isinstance(self.domain, domains.Probability) else np.inf,
+        )
+        if (low <= own[0]).all() and (high >= own[1]).all():
+            return None
+        return np.maximum(low, own[0]), np.minimum(high, own[1])
+
+    def constants(self, anchor: np.ndarray) -> dict[str, np.ndarray]:
+        counted = np.zeros(self.shape, bool)
+        counted.flat[self.first] = True
+        angle = isinstance(self.domain, domains.Angle)
+        constants = {
+            "known": np.where(self.free, 0.0, self.known),
+            "free": self.free,
+            "counted": counted,
+            "slots": self.slots,
+            "first": self.first,
+            "centre": self._spread(anchor if angle else self.domain.link(self.typical.value)),
+            "unit": self._spread(self.domain.unit(self.typical.sd)),
+        }
+        if angle or self.support:
+            # A full turn is cut open opposite the anchor, where the density is least.
+            constants["low"], constants["high"] = self.support or (anchor - np.pi, anchor + np.pi)
+        return {name: np.asarray(x) for name, x in constants.items()}
+
+    def _link(self, c: Symbols) -> tuple[Domain, Any, Any, Any, Any]:
+        """``value = shift + scale * domain.inverse(centre + unit * theta)``."""
+        if "low" not in c:
+            return self.domain, 0.0, 1.0, c["centre"], c["unit"]
+        low, high = (np.isfinite(x).all() for x in self.support or (0.0, 0.0))
+        if low and high:
+            return domains.Probability(), c["low"], c["high"] - c["low"], 0.0, 1.0
+        return (
+            domains.Positive(),
+            c["low" if low else "high"],
+            c["unit"] * (1 if low else -1),
+            0.0,
+            1.0,
+        )
+
+    def constrain(self, theta: TensorVariable, c: Symbols) -> Constrained:
+        domain, shift, scale, centre, unit = self._link(c)
+        z = centre + unit * theta[c["slots"]]
+        value = self.finish(pt.switch(c["free"], shift + scale * domain.inverse(z), c["known"]), c)
+        slope = domain.log_slope(z) + pt.log(abs(pt.as_tensor(scale) * unit))
+        return Constrained(
+            value, self.log_prior(value, c), pt.switch(c["counted"], slope, 0.0).sum()
+        )
+
+    def finish(self, value: TensorVariable, c: Symbols, sign: int = 1) -> TensorVariable:
+        """A last change of coordinates that keeps volumes; `sign` -1 undoes it."""
+        return value
+
+    def unconstrain(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        domain, shift, scale, centre, unit = self._link(c)
+        inner = (self.finish(value, c, -1) - shift) / scale
+        if isinstance(domain, domains.Probability):
+            inner = pt.clip(inner, 1e-12, 1 - 1e-12)
+        elif isinstance(domain, domains.Positive):
+            inner = pt.maximum(inner, 1e-13 * pt.exp(centre))
+        return ((domain.link(inner) - centre) / unit).reshape([self.free.size])[c["first"]]
+
+    def default_prior(self, c: Symbols) -> TensorVariable:
+        return self.domain.prior(c["centre"], c["unit"])
+
+    def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        if self.prior is None:
+            prior, value = self.default_prior(c), self.finish(value, c, -1)
+        else:
+            prior = self.prior
+        density = stabilised(pm.logp(prior, value), value)
+        return (
+            density.sum()
+            if prior.owner.op.ndim_supp
+            else pt.switch(c["counted"], density, 0.0).sum()
+        )
+
+    def draw(self, c: Symbols) -> TensorVariable:
+        drawn = self.resized_prior(self.default_prior(c) if self.prior is None else self.prior)
+        value = pt.switch(c["free"], drawn.ravel()[c["first"]][c["slots"]], c["known"])
+        return self.finish(value, c) if self.prior is None else value
+
+    def distribution(self, c: Symbols) -> TensorVariable | None:
+        if self.size < self.free.size:
+            return None
+        return self.resized_prior(self.default_prior(c) if self.prior is None else self.prior)
+
+    def estimate(self, top: Any, bottom: Any, current: np.ndarray, then: Callable) -> np.ndarray:
+        if np.ndim(top) > len(self.shape):  # One value for all states.
+            top, bottom = np.sum(top, 0), np.broadcast_to(bottom, np.shape(top)).sum(0)
+        informed = bottom > 1e-300
+        value = np.clip(then(top / np.where(informed, bottom, 1.0)), *self.limits)
+        return np.where(self.free & informed, value, current)
+
+    def start(self, guess: Any) -> np.ndarray:
+        guess = np.asarray(guess, np.float64)
+        guess = guess.mean(0) if guess.ndim > len(self.shape) else guess
+        guess = np.where(np.isfinite(guess), guess, self.typical.value)
+        if isinstance(self.domain, domains.Probability):
+            guess = np.clip(guess, 1e-3, 1 - 1e-3)
+        elif isinstance(self.domain, domains.Positive):
+            guess = np.maximum(guess, 1e-4 * np.asarray(self.typical.value))
+        if self.support:
+            low, high = self.support
+            margin = 0.01 * np.minimum(high - low, abs(guess) + self.typical.sd)
+            guess = np.clip(guess, low + margin, high - margin)
+        return np.where(self.free, np.clip(self.domain.inside(guess), *self.limits), self.known)
+
+    def bounds(self, anchor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.support or not isinstance(self.domain, domains.Positive):
+            return super().bounds(anchor)
+        centre = self.domain.link(self.typical.value)
+        low, high = ((self.domain.link(x) - centre).ravel()[self.first] for x in self.limits)
+        return np.maximum(low, -60.0), np.minimum(high, 60.0)
+
+    def collapsed(self, value: np.ndarray) -> np.ndarray:
+        low, high = self.limits
+        return self.free & ((value <= 2 * low) | (value >= high / 2))

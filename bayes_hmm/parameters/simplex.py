@@ -1,0 +1,147 @@
+"""Rows of probabilities."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.tensor import TensorVariable
+from scipy.special import gammaln
+
+from bayes_hmm.parameters.variables import Constrained, Variable
+from bayes_hmm.programs import Symbols, stabilised
+
+ROUNDING = 1e-4  # Rows that sum to within this of 1 are renormalised.
+_SPARSEST = 1e-10  # Below concentration 1 the density has no mode; it is capped here.
+
+
+class Simplex(Variable):
+    """Probabilities that sum to 1 along the last axis, under a Dirichlet prior by default.
+
+    The learned entries of a row share what the known ones leave. They are unconstrained as log
+    ratios to the largest, which makes them nearly independent in the posterior.
+    """
+
+    def __init__(self, *args: Any, sticky: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.concentration = np.ones(self.shape)
+        self.penalised |= sticky > 0
+        if self.prior is not None and isinstance(self.prior.owner.op, pm.Dirichlet):
+            (a,) = self.prior.owner.op.dist_params(self.prior.owner)
+            self.concentration, self.prior = self.concentration * a.eval(mode="FAST_COMPILE"), None
+            if not (self.concentration >= 0).all() or not self.concentration.any(-1).all():
+                raise ValueError(
+                    f"The Dirichlet prior of {self.name} needs positive concentrations"
+                )
+            self.known[self.concentration == 0] = 0.0
+        elif self.prior is not None and self.prior.owner.op.ndim_supp != 1:
+            raise ValueError(f"The prior of {self.name} must be over whole rows, as a Dirichlet is")
+        if sticky:
+            self.concentration = self.concentration + sticky * np.eye(self.shape[-1])
+        self._settle_known_entries()
+        self.size = int(self.free.sum() - self.free.any(-1).sum())
+
+    def _settle_known_entries(self) -> None:
+        free = np.isnan(self.known)
+        total = np.nansum(self.known, -1)
+        for index in np.argwhere((total > 1 + ROUNDING) | (~free.any(-1) & (total < 1 - ROUNDING))):
+            place = f"Row {', '.join(map(str, index))} of {self.name}" if len(index) else self.name
+            message = f"{place} sums to {total[tuple(index)]:.6g}, but must sum to 1"
+            if self.known.ndim == 2 and np.allclose(self.known.sum(0), 1, atol=ROUNDING):
+                message += (
+                    f". Its columns do: rows are the current state, so transpose it ({self.name}.T)"
+                )
+            raise ValueError(message)
+        left = np.maximum(1 - total, 0.0)[..., None]
+        # A row with one free entry, or with nothing left to share, is known after all.
+        settled = free & ((free.sum(-1, keepdims=True) == 1) | (left < 1e-12))
+        self.known = np.where(settled, np.where(left < 1e-12, 0.0, left), self.known)
+        self.free = free & ~settled
+        total = np.nansum(self.known, -1, keepdims=True)
+        # Rows that are right to rounding are left alone, so that saving and loading is exact.
+        off = ~self.free.any(-1, keepdims=True) & (abs(total - 1) > 1e-12)
+        self.known = self.known / np.where(off, total, 1.0)
+        self._left = np.where(self.free.any(-1, keepdims=True), left, 1.0)
+
+    def constants(self, anchor: np.ndarray) -> dict[str, np.ndarray]:
+        reference = np.where(self.free, anchor, -1.0).argmax(-1)[..., None]
+        moving = self.free & (np.arange(self.shape[-1]) != reference)
+        slots = np.full(self.shape, self.size, np.uint32)
+        slots[moving] = np.arange(self.size)
+        a = np.where(self.free, self.concentration, 0.0)
+        rows = self.free.any(-1)
+        return {
+            "known": np.where(self.free, 0.0, self.known),
+            "free": self.free,
+            "left": self._left,
+            "slots": slots,
+            "moving": np.flatnonzero(moving).astype(np.uint32),
+            "reference": np.arange(self.shape[-1]) == reference,
+            "concentration": np.where(self.free, a, 1.0),
+            "normaliser": np.array(gammaln(a.sum(-1)[rows]).sum() - gammaln(a[self.free]).sum()),
+        }
+
+    def constrain(self, theta: TensorVariable, c: Symbols) -> Constrained:
+        logits = pt.concatenate([theta, np.zeros(1)])[c["slots"]]
+        logits = pt.switch(c["free"] | c["reference"], logits, -np.inf)
+        logits = logits - disconnected_grad(logits.max(-1, keepdims=True))
+        weights = pt.exp(logits)
+        total = weights.sum(-1, keepdims=True)
+        log_share = pt.switch(c["free"], logits - pt.log(total), 0.0)
+        value = pt.switch(c["free"], weights * (c["left"] / total), c["known"])
+        log_prior = (
+            self._dirichlet(log_share, c) if self.prior is None else self.log_prior(value, c)
+        )
+        return Constrained(value, log_prior, log_share.sum())
+
+    def _dirichlet(self, log_share: TensorVariable, c: Symbols) -> TensorVariable:
+        """In logs throughout: PyMC's density needs the shares, which can round to zero."""
+        return ((c["concentration"] - 1) * log_share).sum() + c["normaliser"]
+
+    def unconstrain(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        reference = (value * c["reference"]).sum(-1, keepdims=True)
+        return pt.log(pt.maximum(value / reference, 1e-13)).reshape([self.free.size])[c["moving"]]
+
+    def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        if self.prior is not None:
+            return stabilised(pm.logp(self.prior, value), value).sum()
+        share = pt.switch(c["free"], value / c["left"], 1.0)
+        return self._dirichlet(pt.log(pt.maximum(share, 1e-300)), c)
+
+    def penalty(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        """The density whose mode `estimate` finds."""
+        return self.log_prior(
+            pt.switch(c["concentration"] < 1, pt.maximum(value, _SPARSEST), value), c
+        )
+
+    def draw(self, c: Symbols) -> TensorVariable:
+        weights = pt.switch(c["free"], pm.Gamma.dist(c["concentration"], 1.0), 0.0)
+        total = pt.maximum(weights.sum(-1, keepdims=True), 1e-300)
+        return pt.switch(c["free"], c["left"] * weights / total, c["known"])
+
+    def distribution(self, c: Symbols) -> TensorVariable | None:
+        if self.prior is not None:
+            return self.resized_prior(self.prior)
+        return pm.Dirichlet.dist(c["concentration"]) if self.free.all() else None
+
+    def estimate(
+        self, top: Any, bottom: Any, current: np.ndarray, then: Callable, pseudocount: float = 0.0
+    ) -> np.ndarray:
+        counts = pseudocount + (top.sum(0) if top.ndim > len(self.shape) else top)
+        if self.penalised:
+            counts = np.maximum(counts + self.concentration - 1, 0.0)
+        counts = counts * self.free
+        total = counts.sum(-1, keepdims=True)
+        informed = total > 1e-300
+        return np.where(
+            self.free & informed, counts * (self._left / np.where(informed, total, 1.0)), current
+        )
+
+    def start(self, guess: Any) -> np.ndarray:
+        guess = np.nan_to_num(np.asarray(guess, np.float64))
+        guess = guess.mean(0) if guess.ndim > len(self.shape) else guess
+        weights = (guess + 1e-3 / self.shape[-1]) * self.free
+        total = np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+        return np.where(self.free, self._left * weights / total, self.known)

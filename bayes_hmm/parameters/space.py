@@ -1,0 +1,77 @@
+"""Several variables' learned entries as one unconstrained vector."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm import programs
+from bayes_hmm.parameters.variables import Constrained, Variable
+from bayes_hmm.programs import Arrays, Symbols
+
+THETA = "theta:"
+
+
+class Space:
+    """The coordinates in which optimisers and samplers move, centred on `anchor`."""
+
+    def __init__(self, variables: Sequence[Variable], anchor: Arrays) -> None:
+        self.variables, self.anchor = variables, anchor
+        self.key = tuple(v.key for v in variables)
+        self.size = sum(v.size for v in variables)
+        self.constants = {
+            f"{v.name}:{name}": x
+            for v in variables
+            for name, x in v.constants(anchor[v.name]).items()
+        }
+
+    def constrain(self, s: Symbols) -> dict[str, Constrained]:
+        stops = np.cumsum([v.size for v in self.variables]).tolist()
+        return {
+            v.name: v.constrain(s[THETA][stop - v.size : stop], v.own(s))
+            for v, stop in zip(self.variables, stops, strict=True)
+        }
+
+    def symbolic_values(self, s: Symbols) -> Symbols:
+        return {name: part.value for name, part in self.constrain(s).items()}
+
+    def penalty(self, s: Symbols) -> TensorVariable:
+        """The log density of the priors that the user gave."""
+        terms = [v.penalty(s[v.name], v.own(s)) for v in self.variables if v.penalised]
+        return pt.add(np.float64(0), *terms)
+
+    @cached_property
+    def _constraining(self) -> programs.Program:
+        def build(s: Symbols) -> list[TensorVariable]:
+            return list(self.symbolic_values(s).values())
+
+        return programs.program(
+            ("constrain", self.key), build, {THETA: np.zeros(self.size), **self.constants}, {}
+        )
+
+    def values(self, theta: np.ndarray) -> dict[str, np.ndarray]:
+        found = self._constraining({THETA: theta, **self.constants})
+        return {v.name: x for v, x in zip(self.variables, found, strict=True)}
+
+    def many_values(self, thetas: np.ndarray) -> dict[str, np.ndarray]:
+        every = [self.values(theta) for theta in thetas]
+        return {v.name: np.array([values[v.name] for values in every]) for v in self.variables}
+
+    def theta(self, values: Arrays) -> np.ndarray:
+        def build(s: Symbols) -> list[TensorVariable]:
+            return [v.unconstrain(s[v.name], v.own(s)) for v in self.variables]
+
+        arrays = {v.name: values[v.name] for v in self.variables} | self.constants
+        return np.concatenate(programs.run(("unconstrain", self.key), build, arrays, {}))
+
+    def log_penalty(self, values: Arrays) -> float:
+        arrays = {v.name: values[v.name] for v in self.variables} | self.constants
+        return float(
+            programs.run(("penalty", self.key), lambda s: [self.penalty(s)], arrays, {})[0]
+        )
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high = zip(*(v.bounds(self.anchor[v.name]) for v in self.variables), strict=True)
+        return np.concatenate(low), np.concatenate(high)

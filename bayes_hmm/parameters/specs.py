@@ -1,0 +1,135 @@
+"""What users write, beside numbers and PyMC distributions, to say how a parameter is treated."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RNGConsumerOp
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Learn one value for all states.
+
+    Parameters
+    ----------
+    prior : PyMC ``.dist()``, optional
+        The prior of that value.
+    """
+
+    prior: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """A linear predictor for each state, on the parameter's link scale.
+
+    Parameters
+    ----------
+    formula : str
+        The right-hand side of a formula over the columns of ``covariates=``, such as
+        ``"x + C(season) + bs(age, df=4) + (1 | id)"``.
+    coefficients : array or PyMC ``.dist()``, optional
+        The parameter's shape with one more axis, for the terms. Numbers are known, NaN is
+        learned, and a distribution is the prior. They are in the covariates' own units.
+    lags : int
+        Also regress on this many earlier observations, as the terms ``lag1``, ``lag2`` and so on.
+        The first `lags` steps of each sequence are conditioned on.
+    shared : bool or list of str
+        The terms whose coefficients are the same in every state; True for all but the intercept.
+    allowed : array of bool, optional
+        For probabilities, which of them may be above zero.
+    covariates : DataFrame, optional
+        For a known model, the data that fixes the levels of factors and the knots of splines.
+    effects : dict, optional
+        For a known model, the fitted group terms. `Posterior.point_estimate` fills it in.
+    """
+
+    formula: str = "1"
+    coefficients: Any = None
+    _: KW_ONLY
+    lags: int = 0
+    shared: bool | Sequence[str] = False
+    allowed: Any = None
+    covariates: pd.DataFrame | None = field(default=None, repr=False)
+    effects: dict[str, Any] | None = field(default=None, repr=False)
+    terms: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.lags, int | np.integer) or not 0 <= self.lags <= 1000:
+            raise ValueError(f"lags must be a whole number from 0 to 1000, not {self.lags!r}")
+        object.__setattr__(self, "coefficients", frozen(self.coefficients, "coefficients"))
+
+
+@dataclass(frozen=True, eq=False)
+class Rates:
+    """Transitions in continuous time, between the moments given by ``times=``.
+
+    Parameters
+    ----------
+    rates : (K, K) array or PyMC ``.dist()``, optional
+        The rate of each move. NaN is learned, 0 is forbidden, and a row of zeros is an absorbing
+        state. The diagonal is ignored. A distribution is the prior of the rates.
+    unit : str
+        The unit of time of the rates when the times are timestamps, such as ``"D"`` or ``"h"``.
+    prior : PyMC ``.dist()``, optional
+        The prior of the learned rates, when `rates` is an array.
+    """
+
+    rates: Any = None
+    unit: str = "D"
+    prior: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rates", frozen(self.rates, "rates"))
+        pd.Timedelta(1, self.unit)
+
+    @property
+    def generator(self) -> np.ndarray:
+        """The rates, with a diagonal that makes each row sum to zero."""
+        moves = np.where(np.eye(len(self.rates)), 0.0, self.rates)
+        return moves - np.diag(moves.sum(1))
+
+
+def is_prior(spec: Any) -> bool:
+    return isinstance(spec, Variable)
+
+
+def frozen(spec: Any, name: str) -> Any:
+    """Check a parameter's specification, and make numbers into a private, read-only array."""
+    if spec is None or isinstance(spec, Shared | Regression | Rates):
+        return spec
+    if is_prior(spec):
+        random = [x for x in ancestors([spec]) if x.owner and isinstance(x.owner.op, RNGConsumerOp)]
+        if spec not in random or any(x.name for x in random):
+            raise TypeError(
+                f"The prior of {name} must be made with .dist(), as in pm.Normal.dist(0, 1). To "
+                "use the variables of your own PyMC model, put bh.HiddenMarkov in that model"
+            )
+        return spec
+    try:
+        array = np.array(spec, dtype=np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    array.flags.writeable = False
+    return array
+
+
+def shape_of(spec: Any) -> tuple[int, ...]:
+    """The shape that a specification implies for its parameter, as far as it says."""
+    if isinstance(spec, Regression):
+        given = spec.allowed if spec.coefficients is None else spec.coefficients
+        return shape_of(spec.coefficients)[:-1] if given is spec.coefficients else np.shape(given)
+    if isinstance(spec, Rates | Shared):
+        return shape_of(spec.rates if isinstance(spec, Rates) else spec.prior)
+    if is_prior(spec):
+        return tuple(spec.shape.eval(mode="FAST_COMPILE").tolist())
+    return spec.shape if isinstance(spec, np.ndarray) else ()
+
+
+def last_axis(spec: Any) -> int | None:
+    return (shape_of(spec) or (None,))[-1]

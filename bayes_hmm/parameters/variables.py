@@ -1,0 +1,139 @@
+"""Named arrays, with the map from an unconstrained vector to their learned entries.
+
+That vector is standardised and centred on an *anchor*, a current estimate. So optimisers and
+samplers see the same problem whatever the data's units.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm.parameters.domains import Axis, Domain, Typical
+from bayes_hmm.programs import Symbols
+
+FLOOR = 1e-6  # The smallest scale, relative to the data's.
+
+
+class Constrained(NamedTuple):
+    value: TensorVariable
+    log_prior: TensorVariable
+    log_jacobian: TensorVariable
+
+
+class Variable:
+    """An array of which some entries are known and the others learned.
+
+    Constants reach the graphs as inputs, named ``"<variable>:<constant>"``, so that new data
+    never compiles anything.
+    """
+
+    size: int  # The number of free parameters.
+
+    def __init__(
+        self,
+        name: str,
+        axes: tuple[Axis, ...],
+        domain: Domain,
+        known: np.ndarray | None = None,
+        prior: Any = None,
+        typical: Typical | None = None,
+    ) -> None:
+        self.name, self.axes, self.domain, self.prior = name, axes, domain, prior
+        self.shape = tuple(axis.size for axis in axes)
+        self.known = np.full(self.shape, np.nan) if known is None else self._fitted_to_shape(known)
+        self.free = np.isnan(self.known)
+        self.penalised = prior is not None  # Whether point estimates heed a prior.
+        self.typical = typical or Typical(domain.guess(0.0, 1.0), 1.0, 1.0)
+        self.check(self.known)
+        if prior is not None:
+            self._check_shape(
+                tuple(prior.shape.eval(mode="FAST_COMPILE").tolist()), "The prior of "
+            )
+
+    def _check_shape(self, shape: tuple[int, ...], what: str = "") -> None:
+        tail = self.shape[len(self.shape) - len(shape) :]
+        fits = len(shape) <= len(self.shape) and all(
+            a == b or (a == 1 and i < len(shape) - self.domain.n_axes)
+            for i, (a, b) in enumerate(zip(shape, tail, strict=True))
+        )
+        if not fits or (shape == (1,) != self.shape and self.shape[0] > 1 and not what):
+            dims = ", ".join(axis.name for axis in self.axes)
+            raise ValueError(
+                f"{what}{self.name} has shape {shape}, but needs {self.shape}: ({dims})"
+            )
+
+    def _fitted_to_shape(self, known: np.ndarray) -> np.ndarray:
+        self._check_shape(known.shape)
+        return np.array(np.broadcast_to(known, self.shape), order="C")
+
+    def entry(self, index: Any) -> str:
+        return f"{self.name}[{', '.join(map(str, index))}]" if len(index) else self.name
+
+    def check(self, known: np.ndarray) -> None:
+        for index in np.argwhere(~self.free & ~self.domain.allows(known))[:1]:
+            value = known[tuple(index)]
+            raise ValueError(
+                f"{self.entry(index)} is {value}, but must be {self.domain.requirement}"
+            )
+
+    @cached_property
+    def key(self) -> Hashable:
+        """All that the graphs depend on."""
+        kinds = type(self), type(self.domain)
+        return (*kinds, self.name, self.shape, self.size, self.penalised, self.prior)
+
+    def own(self, symbols: Symbols) -> Symbols:
+        prefix = f"{self.name}:"
+        return {k.removeprefix(prefix): x for k, x in symbols.items() if k.startswith(prefix)}
+
+    def constants(self, anchor: np.ndarray) -> dict[str, np.ndarray]:
+        """The arrays that the graphs below read."""
+        raise NotImplementedError
+
+    def constrain(self, theta: TensorVariable, c: Symbols) -> Constrained:
+        raise NotImplementedError
+
+    def unconstrain(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        raise NotImplementedError
+
+    def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        raise NotImplementedError
+
+    def penalty(self, value: TensorVariable, c: Symbols) -> TensorVariable:
+        """The log prior as point estimation sees it."""
+        return self.log_prior(value, c)
+
+    def draw(self, c: Symbols) -> TensorVariable:
+        """A draw from the prior."""
+        raise NotImplementedError
+
+    def distribution(self, c: Symbols) -> TensorVariable | None:
+        """The prior as an ordinary PyMC distribution, where it is one."""
+        return None
+
+    def estimate(self, top: Any, bottom: Any, current: np.ndarray, then: Callable) -> np.ndarray:
+        """The closed-form estimate ``then(top / bottom)``, under this variable's constraints."""
+        raise NotImplementedError
+
+    def start(self, guess: Any) -> np.ndarray:
+        """A valid value near a guess, away from the boundaries that EM cannot leave."""
+        raise NotImplementedError
+
+    def bounds(self, anchor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Limits on the unconstrained vector for optimisers."""
+        return np.full(self.size, -np.inf), np.full(self.size, np.inf)
+
+    def collapsed(self, value: np.ndarray) -> np.ndarray:
+        """Which entries sit at the floor that keeps the likelihood finite."""
+        return np.zeros(self.shape, bool)
+
+    @property
+    def closed_form(self) -> bool:
+        return self.prior is None
+
+    def resized_prior(self, prior: TensorVariable) -> TensorVariable:
+        return change_dist_size(prior, self.shape[: len(self.shape) - prior.owner.op.ndim_supp])

@@ -1,0 +1,99 @@
+"""Compile a graph once for each kind of model, and run it on named arrays."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import FunctionGraph, graph_replace, rewrite_graph
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm.core.compiler import Kernel, UnsupportedGraph
+from bayes_hmm.core.compiler.kernel import LOCK
+
+type Arrays = Mapping[str, np.ndarray]
+type Symbols = dict[str, TensorVariable]
+type Build = Callable[[Symbols], Sequence[TensorVariable]]
+
+_KEPT = 512
+_programs: dict[Hashable, "Program"] = {}
+
+
+class Program:
+    """A compiled graph, and the names of the arrays that it reads."""
+
+    def __init__(self, build: Build, fixed: Arrays, long: Arrays) -> None:
+        symbols = {name: _symbol(name, x, np.shape(x)) for name, x in fixed.items()}
+        symbols |= {name: _symbol(name, x, (None, *x.shape[1:])) for name, x in long.items()}
+        outputs = [pt.as_tensor_variable(x) for x in build(dict(symbols))]
+        used = set(graph_inputs(outputs))
+        self.names = [name for name, symbol in symbols.items() if symbol in used]
+        inputs = [symbols[name] for name in self.names]
+        self.kernel: Kernel | None
+        try:
+            self._function: Callable = Kernel(inputs, outputs)
+            self.kernel = self._function
+        except UnsupportedGraph:
+            self._function, self.kernel = _with_pytensor(inputs, outputs), None
+
+    def __call__(self, arrays: Arrays) -> list[np.ndarray]:
+        return self._function(*[arrays[name] for name in self.names])
+
+
+def program(key: Hashable, build: Build, fixed: Arrays, long: Arrays) -> Program:
+    """Return the program for `key`, building it if these shapes are new.
+
+    The shapes of `fixed` are compiled in. The first axis of each array in `long` is not.
+    """
+    full_key = (
+        key,
+        *fixed,
+        *[x.shape for x in fixed.values()],
+        *long,
+        *[x.shape[1:] for x in long.values()],
+    )
+    if (found := _programs.get(full_key)) is None:
+        with LOCK:
+            found = _programs.get(full_key) or Program(build, fixed, long)
+            if len(_programs) >= _KEPT:
+                del _programs[next(iter(_programs))]
+            _programs[full_key] = found
+    return found
+
+
+def run(key: Hashable, build: Build, fixed: Arrays, long: Arrays) -> list[np.ndarray]:
+    return program(key, build, fixed, long)({**fixed, **long})
+
+
+def stabilised(x: Any, *inputs: TensorVariable) -> Any:
+    """Apply the rewrites that PyMC's densities rely on to avoid overflow, from `inputs` on.
+
+    `x` is a variable or a list of them. Its graph is not changed.
+    """
+    stand_ins = {value: value.type() for value in inputs if value.owner is not None}
+    outputs = graph_replace(x if isinstance(x, list) else [x], stand_ins, strict=False)
+    graph = FunctionGraph(outputs=outputs, copy_inputs=False, copy_orphans=False)
+    rewrite_graph(graph, include=("canonicalize", "stabilize"))
+    outputs = graph_replace(
+        graph.outputs, {new: old for old, new in stand_ins.items()}, strict=False
+    )
+    return outputs if isinstance(x, list) else outputs[0]
+
+
+def _symbol(name: str, x: np.ndarray, shape: tuple) -> TensorVariable:
+    return pt.tensor(name, dtype=x.dtype.name if x.dtype.kind in "biu" else "float64", shape=shape)
+
+
+def _with_pytensor(inputs: list, outputs: list) -> Callable:
+    """For the rare user's density that the loop generator cannot take."""
+    import pymc as pm
+
+    function, lock = pm.compile(inputs, outputs, allow_input_downcast=True), threading.Lock()
+
+    def locked(*arrays: Any) -> list[np.ndarray]:
+        with lock:
+            return function(*arrays)
+
+    return locked

@@ -1,0 +1,240 @@
+"""What a model is apart from its numbers: its states, its parameters and the graph they form."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm import programs
+from bayes_hmm.core.compiler import MAX_WIDTH
+from bayes_hmm.data import BadValue, Sequences
+from bayes_hmm.data.values import Labels
+from bayes_hmm.emissions import Family
+from bayes_hmm.parameters.chains import Generator, Stationary
+from bayes_hmm.parameters.domains import Axis, Probabilities, Typical
+from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
+from bayes_hmm.parameters.regression import Linear
+from bayes_hmm.parameters.specs import Rates, Regression, frozen, shape_of
+from bayes_hmm.programs import Arrays, Symbols
+
+MAX_STATES = MAX_WIDTH
+MAX_ENTRIES = 200_000_000  # Of one parameter.
+OBSERVED, ALLOWED = "y:", "allowed:"
+
+
+class Structure:
+    """A model's states and parameters. With `data`, the learned ones are scaled to it."""
+
+    def __init__(
+        self,
+        emission: Family,
+        initial: Any = None,
+        transition: Any = None,
+        *,
+        n_states: int | None = None,
+        states: Sequence | None = None,
+        sticky: float = 0.0,
+        data: Sequences | None = None,
+    ) -> None:
+        if not isinstance(emission, Family):
+            hint = " Call it first." if isinstance(emission, type) else ""
+            raise TypeError(
+                f"The emission must be a family such as bh.Normal(), not {emission!r}.{hint}"
+            )
+        if isinstance(initial, str) and initial != "stationary":
+            raise ValueError(f"initial is {initial!r}, but the only word it takes is 'stationary'")
+        initial = initial if isinstance(initial, str) else frozen(initial, "initial")
+        transition = frozen(transition, "transition")
+        self.emission = emission if data is None else located(emission.adapted, data)
+        self.slots = self.emission.slots()
+        self.states = _states(n_states, states, initial, transition, self.slots)
+        self.k = self.states.count
+        state = Axis("state", self.k, self.states.names)
+        for name, slot in self.slots.items():
+            if name in ("initial", "transition", "rates", "y"):
+                raise ValueError(f"A family's parameter cannot be named {name!r}")
+            if self.k * np.prod([axis.size for axis in slot.axes], dtype=float) > MAX_ENTRIES:
+                raise ValueError(f"{name} would have more than {MAX_ENTRIES:,} entries, the limit")
+        specs = [slot.spec for slot in self.slots.values()]
+        self.lags = max((spec.lags for spec in specs if isinstance(spec, Regression)), default=0)
+
+        typical: dict[str, Typical] = {}
+        lagged = None
+        if data is not None:
+            data, y, rows, lagged = self.encode(data)
+            self.modelled, self.encoded = data, (y, rows, lagged)
+            typical = self.emission.typical(
+                y, np.ones(len(y)) if rows is None else count_rows(rows, len(y))
+            )
+
+        def make(
+            name: str, axes: tuple[Axis, ...], domain: Any, spec: Any, **options: Any
+        ) -> Parameter:
+            if isinstance(spec, Rates) and name == "transition":
+                return Generator(axes, spec, data)
+            if isinstance(spec, Rates):
+                raise ValueError(f"bh.Rates is for transition=, not {name}")
+            if isinstance(spec, Regression):
+                return Linear(
+                    name,
+                    axes,
+                    domain,
+                    spec,
+                    typical.get(name),
+                    data,
+                    lagged,
+                    self._lag_names(spec.lags),
+                )
+            return Plain(name, axes, domain, spec, typical.get(name), **options)
+
+        moves = (state, state._replace(name="next_state"))
+        self.transition = make("transition", moves, Probabilities(), transition, sticky=sticky)
+        if sticky < 0 or (
+            sticky and (not isinstance(self.transition, Plain) or self.transition.shared)
+        ):
+            raise ValueError("sticky= must be positive, and needs a plain transition matrix")
+        if isinstance(initial, str):
+            self.initial: Parameter = Stationary(self.transition)
+        else:
+            self.initial = make("initial", (state,), Probabilities(), initial)
+        self.parameters = {
+            name: make(name, (state, *x.axes), x.domain, x.spec) for name, x in self.slots.items()
+        }
+        self.everything = everything = [self.initial, self.transition, *self.parameters.values()]
+        self.variables = {v.name: v for parameter in everything for v in parameter.variables}
+        self.learned = [v for v in self.variables.values() if v.size]
+        self.varies = any(parameter.varies for parameter in self.parameters.values())
+        self.key = (self.emission.key, *[parameter.key for parameter in everything])
+
+    def supply(self, chain: dict[str, Parameter]) -> None:
+        """Replace the initial law or the transitions with ones that a hand-written model computes."""
+        self.initial, self.transition = (
+            chain.get("initial", self.initial),
+            chain.get("transition", self.transition),
+        )
+        self.everything[:2] = self.initial, self.transition
+
+    def forget_data(self) -> None:
+        """Let go of the training data, which was kept so that it is encoded only once."""
+        del self.modelled, self.encoded
+
+    @cached_property
+    def known(self) -> dict[str, np.ndarray]:
+        return {name: v.known for name, v in self.variables.items() if not v.size}
+
+    def _lag_names(self, lags: int) -> list[str]:
+        if not lags or not self.emission.ndim:
+            return [f"lag{lag + 1}" for lag in range(lags)]
+        columns = self.emission.column_names()
+        return [f"lag{lag + 1}[{column}]" for lag in range(lags) for column in columns]
+
+    def encode(
+        self, data: Sequences
+    ) -> tuple[Sequences, np.ndarray, np.ndarray | None, np.ndarray | None]:
+        """The modelled steps, their observations (with rows, if a table) and their lags."""
+        if not self.lags:
+            return data, *located(self.emission.encode, data), None
+        y = np.asarray(located(self.emission.numbers, data), np.float64)
+        data, y, lagged = self.with_lags(data, y)
+        return data, y, None, lagged
+
+    def with_lags(
+        self, data: Sequences, y: np.ndarray
+    ) -> tuple[Sequences, np.ndarray, np.ndarray | None]:
+        if not self.lags:
+            return data, y, None
+        modelled, kept = data.without_first(self.lags)
+        lagged = np.column_stack([y[kept - lag] for lag in range(1, self.lags + 1)])
+        for row, column in np.argwhere(np.isnan(lagged))[:1]:
+            step = kept[row] - 1 - column // (lagged.shape[1] // self.lags)
+            raise ValueError(
+                f"The observation at {data.locate(step)} is missing, but later steps regress on "
+                "it. Split the sequence there, with lengths= or groups="
+            )
+        return modelled, y[kept], lagged
+
+    # Graphs.
+
+    def emission_tensors(self, s: Symbols) -> Symbols:
+        return {
+            name: x.tensor(s) if x.varies else x.tensor(s)[None]
+            for name, x in self.parameters.items()
+        }
+
+    def log_emission(self, s: Symbols) -> TensorVariable:
+        density = self.emission.log_density(self.emission_tensors(s), s[OBSERVED], 1, s)
+        return pt.switch(s[ALLOWED], density, -np.inf) if ALLOWED in s else density
+
+    def tensors(self, s: Symbols) -> list[TensorVariable]:
+        """What the forward algorithm takes."""
+        return [self.initial.tensor(s), self.transition.tensor(s), self.log_emission(s)]
+
+    # The same on arrays.
+
+    def array(self, parameter: Parameter, values: Arrays, inputs: Inputs) -> np.ndarray:
+        if isinstance(parameter, Plain | Stationary):
+            return parameter.array(values)
+        fixed = {**values, **inputs.fixed}
+        return programs.run(parameter.key, lambda s: [parameter.tensor(s)], fixed, inputs.long())[0]
+
+    def emission_arrays(self, values: Arrays, inputs: Inputs) -> dict[str, np.ndarray]:
+        arrays = {name: self.array(x, values, inputs) for name, x in self.parameters.items()}
+        arrays = {
+            name: x if self.parameters[name].varies else x[None] for name, x in arrays.items()
+        }
+        return arrays | self.emission.own_arrays(values)
+
+    def log_emission_program(self, values: Arrays, fixed: Arrays, long: Arrays) -> programs.Program:
+        return programs.program(
+            self.key, lambda s: [self.log_emission(s)], {**fixed, **values}, long
+        )
+
+    def log_emission_array(self, values: Arrays, fixed: Arrays, long: Arrays) -> np.ndarray:
+        return self.log_emission_program(values, fixed, long)({**fixed, **values, **long})[0]
+
+    def export(self, values: Arrays) -> tuple[Any, Any, Family]:
+        """The initial law, transitions and emission with these numbers."""
+        specs = {name: parameter.export(values) for name, parameter in self.parameters.items()}
+        return (
+            self.initial.export(values),
+            self.transition.export(values),
+            self.emission.with_specs(specs | self.emission.own_arrays(values)),
+        )
+
+
+def located[T](method: Callable[[Any], T], data: Sequences) -> T:
+    """Call a family's method on the observations, saying where any bad one is."""
+    try:
+        return method(data.raw)
+    except BadValue as error:
+        raise ValueError(error.at(data.locate(error.row))) from None
+
+
+def count_rows(rows: np.ndarray, count: int) -> np.ndarray:
+    """In parts, because `bincount` copies its input into 64 bits."""
+    parts = (rows[start : start + (1 << 22)] for start in range(0, len(rows), 1 << 22))
+    return sum(np.bincount(part.astype(np.intp), minlength=count) for part in parts) * 1.0
+
+
+def _states(n_states: Any, states: Any, initial: Any, transition: Any, slots: dict) -> Labels:
+    if n_states is not None and (
+        not isinstance(n_states, int | np.integer) or isinstance(n_states, bool)
+    ):
+        raise TypeError(f"n_states must be a whole number, not {n_states!r}")
+    implied = [*shape_of(transition)[-1:], *shape_of(initial)[-1:]]
+    implied += [shape_of(x.spec)[0] for x in slots.values() if len(shape_of(x.spec)) > len(x.axes)]
+    if n_states is None and states is None and not implied:
+        raise ValueError("Give n_states=, the number of hidden states")
+    count = n_states if n_states is not None else implied[0] if states is None else len(states)
+    if not 1 <= count <= MAX_STATES:
+        raise ValueError(f"The number of states is {count:,}, but must be from 1 to {MAX_STATES:,}")
+    if states is not None and len(states) != count:
+        raise ValueError(f"There are {len(states)} names in states, but n_states is {count}")
+    if n_states is None and states is not None and implied and implied[0] != count:
+        raise ValueError(
+            f"There are {count} names in states, but the parameters have {implied[0]} states"
+        )
+    return Labels(count if states is None else states, "state")

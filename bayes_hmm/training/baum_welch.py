@@ -1,0 +1,237 @@
+"""Maximum likelihood, or the posterior mode, by Baum-Welch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bayes_hmm.data import read
+from bayes_hmm.emissions import Family
+from bayes_hmm.hmm import HMM
+from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.parameters import domains
+from bayes_hmm.parameters.parameter import Plain
+from bayes_hmm.parameters.regression import Linear
+from bayes_hmm.parameters.specs import Rates, Regression
+from bayes_hmm.structure import Structure
+from bayes_hmm.training.result import FitResult, warn_about
+from bayes_hmm.training.run import LIMIT, Run, advance
+from bayes_hmm.training.search import default_starts, degenerate, progress, search
+from bayes_hmm.training.steps import Trainer, Values
+from bayes_hmm.training.symmetry import exchangeable, renumbered, sorted_within
+
+_CELLS_PER_TICK = 10_000_000
+
+
+def baum_welch(
+    y: Any,
+    emission: Family | None = None,
+    n_states: int | None = None,
+    *,
+    initial: Any = None,
+    transition: Any = None,
+    states: Sequence | None = None,
+    sticky: float = 0.0,
+    start: HMM | None = None,
+    n_starts: int | None = None,
+    max_iterations: int = 2000,
+    tolerance: float = 1e-6,
+    random_seed: Any = None,
+    progressbar: bool = True,
+    backend: str | None = None,
+    **data: Any,
+) -> FitResult:
+    """Find the parameters that make the observations most likely.
+
+    Parameters
+    ----------
+    y
+        One sequence or several.
+    emission : Family
+        Such as ``bh.Poisson()``. Parameters that it gives as numbers stay fixed.
+    n_states : int
+        Needed unless the other arguments imply it.
+    initial, transition : optional
+        Numbers (NaN is learned), a prior, a `Regression`, ``"stationary"`` or `Rates`.
+        With a prior on anything, the result is the posterior mode.
+    states : sequence, optional
+        Names for the states.
+    sticky : float
+        A prior: this many extra self-transitions for each state.
+    start : HMM, optional
+        Climb from this model alone. Its zero probabilities stay zero and its states keep their
+        order. Otherwise states come out in order of their mean observation.
+    n_starts : int, optional
+        By default 8 to 32, more for small data.
+    max_iterations : int
+    tolerance : float
+        Stop when a quasi-Newton search and an EM step together gain less log-likelihood than
+        this. With 0, run exactly `max_iterations` plain EM iterations.
+    random_seed : int or numpy.random.Generator, optional
+    progressbar : bool
+        Show a bar once the work has taken two seconds.
+    backend : {"numba", "jax"}, optional
+    **data
+        ``lengths``, ``groups``, ``covariates``, ``times`` and ``known_states``, as for `HMM`.
+
+    Returns
+    -------
+    FitResult
+    """
+    if start is not None:
+        if n_starts not in (None, 1):
+            raise ValueError("Give start= or n_starts=, not both")
+        emission, initial, transition = _like(start, emission, initial, transition)
+        n_states, states = n_states or start.n_states, start.states if states is None else states
+    if not max_iterations >= 0 or not tolerance >= 0 or (n_starts is not None and n_starts < 1):
+        raise ValueError(
+            "max_iterations and tolerance must not be negative, and n_starts must be at least 1"
+        )
+    dataset = training_data(
+        y, emission, initial, transition, data, n_states=n_states, states=states, sticky=sticky
+    )
+    structure, trainer = dataset.structure, Trainer(dataset, backend)
+    if any(
+        isinstance(x, Linear) and any(v.size for v in x.variables[1:]) for x in structure.everything
+    ):
+        raise ValueError("Group terms such as (1 | id) must be averaged over, so use bh.fit")
+
+    if start is None:
+        runs = best_runs(
+            trainer,
+            n_starts,
+            np.random.default_rng(random_seed),
+            max_iterations,
+            tolerance,
+            progressbar,
+        )
+    else:
+        runs = [_climb_from(trainer, start, max_iterations, tolerance, progressbar)]
+    best = runs[0]
+    warn_about(trainer, best)
+    rows = [
+        (
+            x.kind,
+            x.objective,
+            x.log_likelihood,
+            x.iterations,
+            x.reason or LIMIT,
+            degenerate(trainer, x).any(),
+        )
+        for x in runs
+    ]
+    return FitResult(
+        HMM(*structure.export(best.values), structure.states.names),
+        best.log_likelihood,
+        np.array(best.history),
+        best.reason or LIMIT,
+        sum(v.size for v in structure.learned),
+        dataset.n_observed,
+        rows,
+    )
+
+
+def training_data(
+    y: Any, emission: Any, initial: Any, transition: Any, data: dict, **options: Any
+) -> Dataset:
+    if emission is None:
+        raise TypeError("Give an emission family, such as bh.Normal()")
+    sequences = read(y, getattr(emission, "ndim", 0), **data)
+    structure = Structure(emission, initial, transition, data=sequences, **options)
+    dataset = Dataset(structure, structure.modelled, encoded=structure.encoded)
+    structure.forget_data()
+    dataset.given = sequences
+    if not dataset.n_observed:
+        raise ValueError("Every observation is missing, so there is nothing to learn from")
+    return dataset
+
+
+def best_runs(
+    trainer: Trainer,
+    n_starts: int | None,
+    rng: np.random.Generator,
+    max_iterations: int,
+    tolerance: float,
+    progressbar: bool,
+) -> list[Run]:
+    """Search, and put the best run's states in order."""
+    with progress(progressbar, "Baum-Welch") as tick:
+        runs = search(
+            trainer, n_starts or default_starts(trainer), rng, max_iterations, tolerance, tick
+        )
+    best = _checked(trainer, runs[0])
+    order = sorted_within(exchangeable(trainer.dataset, best.values), best.level)  # type: ignore[arg-type]
+    best.values, best.visits = renumbered(trainer.structure, best.values, order), best.visits[order]  # type: ignore[index]
+    return runs
+
+
+def _checked(trainer: Trainer, run: Run) -> Run:
+    if run.log_likelihood == -np.inf:
+        raise trainer.engine(run.values).impossible()
+    if not np.isfinite(run.objective):
+        raise ValueError("The starting values have no density under the priors that were given")
+    return run
+
+
+def _climb_from(
+    trainer: Trainer, start: HMM, max_iterations: int, tolerance: float, progressbar: bool
+) -> Run:
+    run = Run(_values_of(start, trainer.structure))
+    stride = max(50, _CELLS_PER_TICK // (trainer.dataset.n_steps * trainer.structure.k))
+    with progress(progressbar, "Baum-Welch") as tick:
+        for until in [*range(stride, max_iterations, stride), max_iterations]:
+            tick(0, 1)
+            run = advance(trainer, run, until, tolerance)
+            tick(1, 0)
+    return _checked(trainer, run)
+
+
+def _like(start: HMM, emission: Any, initial: Any, transition: Any) -> tuple[Family, Any, Any]:
+    """Learn everything in `start` that the caller has not specified, except its zeros."""
+    if not isinstance(start, HMM):
+        raise TypeError(f"start must be a bh.HMM, not {start!r}")
+
+    def opened(value: Any, domain: domains.Domain) -> Any:
+        if isinstance(value, Regression):
+            return replace(value, coefficients=None)
+        if isinstance(value, Rates):
+            return replace(value, rates=np.where(value.rates == 0, 0.0, np.nan))
+        if isinstance(domain, domains.Probabilities):
+            return np.where(value == 0, 0.0, np.nan)
+        return value if isinstance(domain, domains.Count) else np.full(value.shape, np.nan)
+
+    if emission is None:
+        slots = start.emission.slots()
+        emission = start.emission.with_specs(
+            {name: opened(x.spec, x.domain) for name, x in slots.items()}
+        )
+    elif isinstance(emission, Family):
+        emission = emission.like(start.emission)
+    rows = domains.Probabilities()
+    return (
+        emission,
+        opened(start.initial, rows) if initial is None else initial,
+        opened(start.transition, rows) if transition is None else transition,
+    )
+
+
+def _values_of(start: HMM, structure: Structure) -> Values:
+    values = {}
+    for parameter in structure.everything:
+        for variable in parameter.variables:
+            given = start._values.get(variable.name)
+            if (
+                given is None
+                and parameter.name in start._values
+                and not isinstance(parameter, Plain)
+            ):
+                values |= parameter.start(start._values[parameter.name])
+                continue
+            if given is not None and getattr(parameter, "shared", False):
+                given = given.mean(0)
+            if given is None or given.shape != variable.shape:
+                raise ValueError(f"start needs {variable.name}, with shape {variable.shape}")
+            agrees = np.array_equal(given[~variable.free], variable.known[~variable.free])
+            values[variable.name] = np.asarray(given) if agrees else variable.start(given)
+    return values

@@ -1,0 +1,102 @@
+"""One climb from one start."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bayes_hmm.emissions.family import totals, weighted_sum
+from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.training.steps import Counts, Trainer, Values
+
+CONVERGED, LIMIT, FELL, DROPPED = "converged", "iteration limit", "objective fell", "dropped early"
+# EM gains fast at first and then crawls. A numerical M-step costs as much as several
+# quasi-Newton iterations, so those models switch sooner.
+_EM_ITERATIONS = {"closed": 30, "numerical": 2}
+_FALL = 1e-9
+
+
+@dataclass
+class Run:
+    """The values reached so far, and the objective at the start and after each iteration."""
+
+    values: Values
+    kind: str = "given"
+    history: list[float] = field(default_factory=list)
+    log_likelihood: float = -np.inf
+    visits: np.ndarray | None = None  # The expected number of observations in each state.
+    level: np.ndarray | None = None  # Their mean, in the first column.
+    reason: str | None = None  # Why it stopped for good.
+    em_iterations: int = 0
+
+    @property
+    def objective(self) -> float:
+        return self.history[-1]
+
+    @property
+    def iterations(self) -> int:
+        return len(self.history) - 1
+
+
+def advance(
+    trainer: Trainer, run: Run, until: int, tolerance: float, *, quick: bool = False
+) -> Run:
+    """Iterate until `until` iterations are done in all, or the run stops.
+
+    It has converged when a quasi-Newton search and the EM step after it together gain less than
+    `tolerance`: a small EM step alone may only be a slow one.
+    """
+    if run.reason or (run.history and run.iterations >= until):
+        return run
+    run.log_likelihood, counts = trainer.engine(run.values).expected_counts()
+    run.history = run.history or [run.log_likelihood + trainer.penalty(run.values)]
+    if not np.isfinite(run.objective):
+        run.reason = FELL
+        return run
+    budget = _EM_ITERATIONS["numerical" if trainer.numerical else "closed"]
+    slow = False
+    while run.iterations < until and not run.reason:
+        before, least = run.objective, tolerance and max(tolerance, 1e-14 * abs(run.objective))
+        polish = (
+            (slow or run.em_iterations >= budget) and until - run.iterations > 1 and tolerance > 0
+        )
+        if polish and trainer.learned:
+            values, path = trainer.quasi_newton(
+                run.values, counts, until - run.iterations - 1, least
+            )
+            if path and path[-1] > before:
+                run.values = values
+                run.history += [x for x in path if x > before]
+                run.log_likelihood, counts = trainer.engine(values).expected_counts()
+        values = trainer.maximise(run.values, counts, 10 if quick else 200)
+        run.em_iterations += 1
+        engine, used = trainer.engine(values), counts
+        if run.iterations + 1 == until:
+            log_likelihood = engine.log_likelihood()
+        else:
+            log_likelihood, counts = engine.expected_counts()
+        objective = log_likelihood + trainer.penalty(values)
+        if objective < run.objective - _FALL * max(
+            abs(run.objective), trainer.dataset.n_steps * 1e-3
+        ):
+            run.reason, counts = FELL, used
+            break
+        run.values, run.log_likelihood = values, log_likelihood
+        run.history.append(objective)
+        slow = objective - before < max(least, 1e-4)
+        if polish and objective - before < least:
+            run.reason = CONVERGED
+    run.visits, run.level = occupancy(trainer.dataset, counts)
+    return run
+
+
+def occupancy(dataset: Dataset, counts: Counts) -> tuple[np.ndarray, np.ndarray]:
+    y, weights = dataset.y, counts[2]
+    first = np.asarray(y if y.ndim == 1 else y[:, 0], np.float64)  # type: ignore[index,union-attr]
+    visits = totals(weights)
+    if not np.isnan(first.min()):
+        return visits, weighted_sum(first, weights) / np.maximum(visits, 1e-300)
+    seen = ~np.isnan(first)
+    level = weighted_sum(np.where(seen, first, 0.0), weights) / np.maximum(
+        weighted_sum(seen * 1.0, weights), 1e-300
+    )
+    return visits, level
