@@ -6,16 +6,15 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from bayes_hmm.core.compiler import recur
-from bayes_hmm.core.scan import Chain, Sweep, sweep, walk_back
+from bayes_hmm.core.scan import IN_ORDER, Chain, Schedule, Sweep
 from bayes_hmm.core.semirings import Log, Semiring, possible_or_zero
 
 # While scales stay above SAFE and weights below HEAVIEST, what underflow loses in one step
-# (1e-308 * HEAVIEST / SAFE) is below FLOOR. docs/algorithms.md has the argument.
-SAFE, HEAVIEST, FLOOR = 1e-80, 1e20, 1e-200
+# (1e-307 * K * HEAVIEST**2 / SAFE) is below FLOOR. docs/algorithms.md has the argument.
+SAFE, HEAVIEST, FLOOR = 1e-80, 1e10, 1e-200
 _LARGEST = 1e300
-# Up to here two scans in one loop hide each other's latency; beyond, they compete for the cache.
-_SIDE_BY_SIDE_STATES = 8
+_NEED_FILTERED = {"filtered", "log_filtered", "path"}
+_NEED_POSTERIOR = {"smoothed", "grad_initial", "grad_transition", "grad_emission"}
 
 
 class Messages:
@@ -35,6 +34,8 @@ class Messages:
     before, after
         Log weights on the first and last states of each sequence. They carry messages between
         the pieces of a long sequence, and are zero otherwise.
+    schedule
+        The order in which the steps are taken.
     """
 
     def __init__(
@@ -50,13 +51,15 @@ class Messages:
         after: TensorVariable,
         transition_rows: TensorVariable | None = None,
         emission_rows: TensorVariable | None = None,
+        schedule: Schedule = IN_ORDER,
     ) -> None:
         self.semiring, self.wanted, self.starts = semiring, set(wanted), starts
         self.initial, self.transition, self.log_emission = initial, transition, log_emission
         self.transition_rows, self.emission_rows = transition_rows, emission_rows
-        self.before, self.after = before, after
+        self.before, self.after, self.schedule = before, after, schedule
         self.k = log_emission.type.shape[-1]
-        self.n_steps = (log_emission if emission_rows is None else emission_rows).shape[0]
+        steps = log_emission if emission_rows is None else emission_rows
+        self.n_steps = steps.type.shape[0] or steps.shape[0]
         shift = possible_or_zero(log_emission.max(1))
         self.shift = _rows(shift, emission_rows)
         self.emission = _rows(semiring.from_log(log_emission - shift[:, None]), emission_rows)
@@ -70,9 +73,17 @@ class Messages:
         return self.semiring.from_probability(self.transition)
 
     @cached_property
-    def forward_chain(self) -> Chain:
+    def _first(self) -> TensorVariable:
         ring = self.semiring
-        initial = ring.times(ring.from_probability(self.initial), ring.from_log(self.before))
+        return ring.times(ring.from_probability(self.initial), ring.from_log(self.before))
+
+    @cached_property
+    def _last(self) -> TensorVariable:
+        return self.semiring.from_log(self.after)
+
+    @cached_property
+    def forward_chain(self) -> Chain:
+        initial = self._first
         if initial.ndim == 2:
             initial = pt.alloc(np.float64(0), self.n_steps, self.k)[self.starts].set(initial)
         return Chain(initial, _rows(self._moves, self.transition_rows), self.emission, self.restart)
@@ -85,34 +96,36 @@ class Messages:
             following = pt.minimum(pt.arange(self.n_steps) + 1, self.n_steps - 1)[::-1]
             rows = self.transition_rows
             moves = moves[following if rows is None else rows[following]]
-        last = self.semiring.from_log(self.after)
-        return Chain(last, moves, self.emission[::-1], self._flags(self.starts - 1)[::-1])
+        return Chain(self._last, moves, self.emission[::-1], self._flags(self.starts - 1)[::-1])
 
     @cached_property
     def _sweeps(self) -> list[Sweep]:
         chains = [self.forward_chain]
         keep: list[str | None] = [None]
-        if self.wanted & {"smoothed", "grad_emission", "filtered", "log_filtered", "path"}:
+        if self.wanted & (_NEED_FILTERED | _NEED_POSTERIOR):
             keep = ["filtered"]
         if "held_out" in self.wanted:
             keep = ["predicted"]
-        if self.wanted & {"smoothed", "grad_emission", "held_out", "backward_message"}:
+        if self.wanted & {*_NEED_POSTERIOR, "held_out", "backward_message"}:
             chains, keep = [*chains, self.backward_chain], [*keep, "predicted"]
-        if self.k <= _SIDE_BY_SIDE_STATES:
-            return sweep(self.semiring, chains, keep)
-        return [sweep(self.semiring, [c], [kept])[0] for c, kept in zip(chains, keep, strict=True)]
+        return self.schedule.sweep(self.semiring, chains, keep)
 
     @property
     def scale(self) -> TensorVariable:
         return self._sweeps[0].scale
 
-    @property
+    @cached_property
     def _forward(self) -> TensorVariable:
-        return self._sweeps[0].rows
+        """The filtered laws, which are not stored when the predicted ones are."""
+        ring, rows = self.semiring, self._sweeps[0].rows
+        if "held_out" not in self.wanted:
+            return rows
+        return ring.divide(ring.times(rows, self.emission), self.scale[:, None])
 
     @cached_property
     def _backward(self) -> TensorVariable:
-        return self._sweeps[1].rows[::-1]
+        rows: TensorVariable = self._sweeps[1].rows
+        return rows[::-1]
 
     @cached_property
     def increments(self) -> TensorVariable:
@@ -133,7 +146,15 @@ class Messages:
 
     @property
     def path(self) -> TensorVariable:
-        return walk_back(self._forward, self.backward_chain)
+        return self.walk_back(self._forward)
+
+    def walk_back(self, scores: TensorVariable) -> TensorVariable:
+        """Pick the best state at each step, from the last to the first, in a semiring of logs.
+
+        With forward scores from the max-plus semiring this gives the Viterbi path; with log
+        filtered probabilities plus Gumbel noise, a draw from the posterior.
+        """
+        return self.schedule.walk(self.backward_chain._replace(emission=scores[::-1]))[::-1]
 
     @property
     def forward_message(self) -> TensorVariable:
@@ -150,18 +171,20 @@ class Messages:
         return self.semiring.sum(self.semiring.times(self._forward, self._backward), 1)
 
     @cached_property
-    def _posterior(self) -> TensorVariable:
-        ring = self.semiring
-        return ring.divide(ring.times(self._forward, self._backward), self._overlap[:, None])
+    def _held_out_overlap(self) -> TensorVariable:
+        return self.semiring.sum(self.semiring.times(self._sweeps[0].rows, self._backward), 1)
+
+    def _posterior(self, forward: TensorVariable, overlap: TensorVariable) -> TensorVariable:
+        return self.semiring.divide(self.semiring.times(forward, self._backward), overlap[:, None])
 
     @cached_property
     def smoothed(self) -> TensorVariable:
-        return self.semiring.to_probability(self._posterior)
+        return self.semiring.to_probability(self._posterior(self._forward, self._overlap))
 
     @property
     def held_out(self) -> TensorVariable:
         """``log P(state_t | every y but y_t)``."""
-        return self.semiring.to_log(self._posterior)
+        return self.semiring.to_log(self._posterior(self._sweeps[0].rows, self._held_out_overlap))
 
     @property
     def grad_emission(self) -> TensorVariable:
@@ -181,7 +204,7 @@ class Messages:
         ring = self.semiring
         first = ring.times(self._grad_predicted[self.starts], ring.from_log(self.before))
         first = ring.to_probability(first)
-        return _finite(first if self.initial.ndim == 2 else first.sum(0))
+        return _finite(first if self.initial.ndim == 2 else first.sum(0), self.initial)
 
     @property
     def grad_transition(self) -> TensorVariable:
@@ -193,37 +216,39 @@ class Messages:
             return ring.to_probability(ring.times(a[..., :, None], b[..., None, :]))
 
         if self.transition.ndim == 3:
-            return _finite(_pooled(outer(earlier, later), self.transition_rows, self.transition))
-        if not isinstance(ring, Log):
-            return earlier.T @ later
-        # A running sum, because backends that do not fuse would store T x K x K terms.
-        (total,), _ = recur(
-            lambda rows, carries: ([carries[0] + outer(*rows)], []),
-            [(earlier, 1), (later, 1)],
-            [pt.constant(np.zeros((self.k, self.k)))],
-        )
-        return _finite(total)
+            total = _pooled(outer(earlier, later), self.transition_rows, self.transition)
+        elif isinstance(ring, Log):
+            total = self.schedule.total(outer, earlier, later)
+        else:
+            total = earlier.T @ later
+        return _finite(total, self.transition) if isinstance(ring, Log) else total
 
     @cached_property
     def in_range(self) -> TensorVariable:
         """Whether no scaled quantity came near the ends of the floating-point range."""
-        sizes = [self._overlap] if len(self._sweeps) == 2 else []
-        sizes += [result.scale for result in self._sweeps]
+        sizes = [result.scale for result in self._sweeps]
+        sizes += [self._overlap] if self.wanted & _NEED_POSTERIOR else []
+        sizes += [self._held_out_overlap] if "held_out" in self.wanted else []
         checks = [(x > SAFE) & (x < 1 / SAFE) for x in sizes]
-        light = (self.transition.max() < HEAVIEST) & (self.initial.max() < HEAVIEST)
-        return reduce(pt.and_, checks).all() & light
+        weights = [self.transition, self.initial, self._first, pt.exp(self.before), self._last]
+        light = [x.max() < HEAVIEST for x in weights]
+        return reduce(pt.and_, light, reduce(pt.and_, checks).all())
 
     @property
     def dense(self) -> TensorVariable:
         """Whether every state was always reachable with far more mass than underflow can lose."""
-        sweeps = (
-            self._sweeps if self.wanted & {"held_out", "backward_message"} else self._sweeps[:1]
-        )
-        return pt.stack([result.last.least.min() for result in sweeps]).min() > SAFE
+        sweeps = self._sweeps[: 2 if self.wanted & {"held_out", "backward_message"} else 1]
+        checks = [result.last.least.min() > SAFE for result in sweeps]
+        if self.wanted & {"held_out", "forward_message", "backward_message"}:
+            # These can be the weights at a sequence's ends themselves, which no move precedes.
+            ruled_out = pt.eq(self.initial, 0) | pt.eq(self.before, -np.inf)
+            checks.append((ruled_out | (self._first > SAFE)).all())
+            checks.append((pt.eq(self.after, -np.inf) | (self._last > SAFE)).all())
+        return reduce(pt.and_, checks)
 
     def agrees_with_upper_bound(self, scale: TensorVariable) -> TensorVariable:
         """Whether adding more than underflow can lose, at every step, changes nothing."""
-        (bound,) = sweep(self.semiring, [self.forward_chain], [None], FLOOR)
+        (bound,) = self.schedule.sweep(self.semiring, [self.forward_chain], [None], FLOOR)
         excess = (bound.scale - scale) / scale
         return (abs(excess) < 1e-13).all() & (excess.sum() < 1e-11)
 
@@ -238,6 +263,6 @@ def _pooled(
     return x if rows is None else pt.zeros_like(table)[rows].inc(x)
 
 
-def _finite(gradient: TensorVariable) -> TensorVariable:
+def _finite(gradient: TensorVariable, weights: TensorVariable) -> TensorVariable:
     """At a zero weight the gradient can overflow, and the chain rule would turn that into NaN."""
-    return pt.minimum(gradient, _LARGEST)
+    return pt.minimum(gradient, pt.switch(weights > 0, np.finfo(float).max, _LARGEST))

@@ -1,6 +1,7 @@
 """The scan as PyTensor ops: scaled first, in logs if that may have lost something."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,6 @@ from pytensor.tensor import TensorVariable
 from bayes_hmm.core.compiler import KernelOp
 from bayes_hmm.core.compiler.ops import Layout
 from bayes_hmm.core.messages import Messages
-from bayes_hmm.core.scan import walk_back
 from bayes_hmm.core.semirings import SEMIRINGS
 
 GRADIENT = ("log_likelihood", "grad_initial", "grad_transition", "grad_emission")
@@ -79,7 +79,7 @@ class Forward(KernelOp):
         }
         return self.form.inputs(), outputs
 
-    def define(self, **inputs: TensorVariable) -> dict[str, TensorVariable]:
+    def define(self, **inputs: Any) -> dict[str, TensorVariable]:
         messages = Messages(SEMIRINGS[self.semiring], self.wanted, **inputs)
         results = [getattr(messages, name) for name in self.wanted]
         if self.semiring == "scaled":
@@ -120,7 +120,7 @@ class UpperBound(KernelOp):
     def layouts(self) -> tuple[Layout, Layout]:
         return {**self.form.inputs(), "scale": ("float64", "t")}, {"agrees": ("bool", "")}
 
-    def define(self, **inputs: TensorVariable) -> dict[str, TensorVariable]:
+    def define(self, **inputs: Any) -> dict[str, TensorVariable]:
         scale = inputs.pop("scale")
         return {
             "agrees": Messages(SEMIRINGS["scaled"], (), **inputs).agrees_with_upper_bound(scale)
@@ -138,9 +138,8 @@ class WalkBack(KernelOp):
     def layouts(self) -> tuple[Layout, Layout]:
         return self.form.inputs(), {"path": ("int64", "t")}
 
-    def define(self, **inputs: TensorVariable) -> dict[str, TensorVariable]:
-        chain = Messages(SEMIRINGS["max"], (), **inputs).backward_chain
-        return {"path": walk_back(inputs["log_emission"], chain)}
+    def define(self, **inputs: Any) -> dict[str, TensorVariable]:
+        return {"path": Messages(SEMIRINGS["max"], (), **inputs).walk_back(inputs["log_emission"])}
 
 
 def whole_sequences(k: Any) -> dict[str, TensorVariable]:
@@ -160,6 +159,13 @@ def reuse_gradient_pass(fgraph: Any, node: Apply) -> list[TensorVariable] | None
     return None
 
 
+@node_rewriter([KernelOp])
+def load_jax_rules(fgraph: Any, node: Apply) -> None:
+    """JAX is optional and slow to import, so wait until it compiles one of these ops."""
+    import_module("bayes_hmm.core.jax")
+
+
+optdb.register("bayes_hmm_jax_rules", dfs_rewriter(load_jax_rules), "jax", position=100)
 optdb.register(
     "bayes_hmm_reuse_gradient_pass", dfs_rewriter(reuse_gradient_pass), "fast_run", position=49.05
 )

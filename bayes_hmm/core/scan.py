@@ -1,6 +1,6 @@
 """The forward algorithm, written once, and the walk back along its output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,10 @@ from pytensor.tensor import TensorVariable
 
 from bayes_hmm.core.compiler import recur
 from bayes_hmm.core.semirings import Semiring
+
+# Up to here two scans in one loop hide each other's latency; beyond, they compete for the cache.
+_ONE_LOOP_STATES = 8
+RANKS = (1, 2, 1, 0)  # Of a chain's fields within one step.
 
 
 class Chain(NamedTuple):
@@ -47,54 +51,84 @@ def step(semiring: Semiring, chain: Chain, previous: Carry, floor: float = 0.0) 
     return Carry(predicted, joint, semiring.sum(joint, 0), least)
 
 
-def sweep(
-    semiring: Semiring, chains: Sequence[Chain], keep: Sequence[str | None], floor: float = 0.0
-) -> list[Sweep]:
-    """Scan `step` over chains of one length, side by side.
+def stored(semiring: Semiring, carry: Carry, keep: str | None) -> list[TensorVariable]:
+    """What a sweep stores of one step: its scale, and the row that `keep` names."""
+    rows = {"predicted": carry.predicted, "filtered": semiring.divide(carry.joint, carry.scale)}
+    return [carry.scale, rows[keep]] if keep else [carry.scale]
 
-    `keep` names the rows to store for each chain: ``"predicted"``, ``"filtered"`` or None.
-    """
-    k = chains[0].emission.type.shape[-1]
-    one = pt.constant(np.full(k, semiring.one))
-    start = Carry(one, one, pt.constant(np.float64(semiring.one)), pt.constant(np.full(k, np.inf)))
 
-    def steps(operands: list, carries: list) -> tuple[list, list]:
-        carried, rows = [], []
-        for i, kept in enumerate(keep):
-            part = slice(4 * i, 4 * i + 4)
-            new = step(semiring, Chain(*operands[part]), Carry(*carries[part]), floor)
-            stored = {"predicted": new.predicted, "filtered": semiring.divide(new.joint, new.scale)}
-            carried += new
-            rows += [new.scale, stored[kept]] if kept else [new.scale]
-        return carried, rows
+def first_carry(semiring: Semiring, k: int) -> list[np.ndarray]:
+    """A `Carry` to begin with. The first step restarts, so only `least` matters."""
+    one = np.full(k, semiring.one)
+    return [one, one, np.array(semiring.one), np.full(k, np.inf)]
 
-    operands = [pair for chain in chains for pair in zip(chain, (1, 2, 1, 0), strict=True)]
-    carries, rows = recur(steps, operands, [*start] * len(chains))
-    remaining = iter(rows)
-    return [
-        Sweep(
-            Carry(*carries[4 * i : 4 * i + 4]), next(remaining), next(remaining) if kept else None
+
+def pick(chain: Chain, later: TensorVariable) -> TensorVariable:
+    """The best state at a step, given the one picked after it. Ties go to the lowest."""
+    k = chain.emission.type.shape[-1]
+    total = chain.emission + pt.switch(chain.restart, chain.initial, chain.transition[later])
+    state = pt.switch(total < total.max(), float(k), np.arange(k, dtype=float)).min()
+    return state.astype("int64")
+
+
+class Schedule:
+    """The order in which the steps are taken: one after another, unless a subclass knows better."""
+
+    def sweep(
+        self,
+        semiring: Semiring,
+        chains: Sequence[Chain],
+        keep: Sequence[str | None],
+        floor: float = 0.0,
+    ) -> list[Sweep]:
+        """Scan `step` over chains of one length.
+
+        `keep` names the rows to store for each chain: ``"predicted"``, ``"filtered"`` or None.
+        """
+        k = chains[0].emission.type.shape[-1]
+        if k > _ONE_LOOP_STATES and len(chains) > 1:
+            pairs = zip(chains, keep, strict=True)
+            return [self.sweep(semiring, [chain], [kept], floor)[0] for chain, kept in pairs]
+
+        def steps(operands: list, carries: list) -> tuple[list, list]:
+            carried: list[TensorVariable] = []
+            rows = []
+            for i, kept in enumerate(keep):
+                part = slice(4 * i, 4 * i + 4)
+                new = step(semiring, Chain(*operands[part]), Carry(*carries[part]), floor)
+                carried += new
+                rows += stored(semiring, new, kept)
+            return carried, rows
+
+        operands = [pair for chain in chains for pair in zip(chain, RANKS, strict=True)]
+        start = [pt.constant(x, dtype="float64") for x in first_carry(semiring, k)]
+        carries, rows = recur(steps, operands, start * len(chains))
+        rest = iter(rows)
+        return [
+            Sweep(Carry(*carries[4 * i : 4 * i + 4]), next(rest), next(rest) if kept else None)
+            for i, kept in enumerate(keep)
+        ]
+
+    def walk(self, chain: Chain) -> TensorVariable:
+        """Scan `pick` over a chain."""
+
+        def picks(operands: list, carries: list) -> tuple[list, list]:
+            state = pick(Chain(*operands), *carries)
+            return [state], [state]
+
+        first = pt.constant(np.int64(0))
+        _, (path,) = recur(picks, list(zip(chain, RANKS, strict=True)), [first])
+        return path
+
+    def total(
+        self, term: Callable[..., TensorVariable], a: TensorVariable, b: TensorVariable
+    ) -> TensorVariable:
+        """Sum the (K, K) matrices ``term(a[t], b[t])``, without storing all T of them."""
+        zeros = pt.constant(np.zeros(a.type.shape[-1:] * 2))
+        (total,), _ = recur(
+            lambda rows, carries: ([carries[0] + term(*rows)], []), [(a, 1), (b, 1)], [zeros]
         )
-        for i, kept in enumerate(keep)
-    ]
+        return total
 
 
-def walk_back(scores: TensorVariable, backward: Chain) -> TensorVariable:
-    """Pick the best state at each step, given the one picked after it. Ties go to the lowest.
-
-    `backward` is the chain in reversed time, in logs. With forward scores from the max-plus
-    semiring this gives the Viterbi path; with log filtered probabilities plus Gumbel noise, a
-    draw from the posterior.
-    """
-    k = scores.type.shape[-1]
-
-    def pick(operands: list, carries: list) -> tuple[list, list]:
-        chain, (later,) = Chain(*operands), carries
-        total = chain.emission + pt.switch(chain.restart, chain.initial, chain.transition[later])
-        state = pt.switch(total < total.max(), float(k), np.arange(k, dtype=float)).min()
-        return [state.astype("int64")], [state.astype("int64")]
-
-    chain = backward._replace(emission=scores[::-1])
-    first = pt.constant(np.int64(0))
-    _, (path,) = recur(pick, list(zip(chain, (1, 2, 1, 0), strict=True)), [first])
-    return path[::-1]
+IN_ORDER = Schedule()

@@ -88,7 +88,8 @@ class KernelOp(Op):
 
     def make_node(self, *inputs: Any) -> Apply:
         given, returned = self.layouts()
-        variables, sizes = [], {}
+        variables = []
+        sizes: dict[str, int] = {}
         for x, (name, (dtype, axes)) in zip(inputs, given.items(), strict=True):
             x = pt.as_tensor_variable(x).astype(dtype)
             if x.ndim != len(axes):
@@ -112,6 +113,14 @@ class KernelOp(Op):
         found = [pair for (_, axes), shape in pairs for pair in zip(axes, shape, strict=True)]
         return dict(reversed(found))
 
+    def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
+        sizes = self.sizes(shapes)
+        for (name, (_, axes)), shape in zip(self.layouts()[0].items(), shapes, strict=True):
+            if tuple(shape) != (expected := tuple(sizes[axis] for axis in axes)):
+                raise ValueError(f"{name}.shape must equal {expected}, but is {tuple(shape)}")
+            if 0 in shape:
+                raise ValueError(f"{name}.shape[{shape.index(0)}] is 0")
+
     def infer_shape(self, node: Apply, shapes: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         sizes = self.sizes(shapes)
         return [tuple(sizes[axis] for axis in axes) for _, axes in self.layouts()[1].values()]
@@ -119,18 +128,22 @@ class KernelOp(Op):
     def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
         return False
 
-    def graph(self, **sizes: int) -> tuple[list[TensorVariable], list[TensorVariable]]:
-        given, returned = self.layouts()
-        inputs = {
+    def variables(self, **sizes: int) -> dict[str, TensorVariable]:
+        """New inputs, in which the given axes are static."""
+        return {
             name: pt.tensor(name, dtype=dtype, shape=[sizes.get(axis) for axis in axes])
-            for name, (dtype, axes) in given.items()
+            for name, (dtype, axes) in self.layouts()[0].items()
         }
+
+    def graph(self, **sizes: int) -> tuple[list[TensorVariable], list[TensorVariable]]:
+        inputs = self.variables(**sizes)
         outputs = self.define(**inputs)
         return list(inputs.values()), [
-            outputs[name].astype(dtype) for name, (dtype, _) in returned.items()
+            outputs[name].astype(dtype) for name, (dtype, _) in self.layouts()[1].items()
         ]
 
     def perform(self, node: Apply, inputs: Sequence[Any], storage: list[list[Any]]) -> None:
+        self.check_shapes([x.shape for x in inputs])
         with LOCK, np.errstate(all="ignore"):
             results = _plain(self, self.sizes([x.shape for x in inputs])["k"])(*inputs)
         for cell, result in zip(storage, results, strict=True):
@@ -151,7 +164,9 @@ class KernelOp(Op):
 
 @cache
 def _plain(op: KernelOp, k: int) -> Callable:
-    return pytensor.function(*op.graph(k=k), mode="FAST_COMPILE", on_unused_input="ignore")
+    # Even under FAST_COMPILE, a scan would run the C compiler on each op inside it.
+    with pytensor.config.change_flags(cxx=""):
+        return pytensor.function(*op.graph(k=k), mode="FAST_COMPILE", on_unused_input="ignore")
 
 
 _kernels: dict[tuple[KernelOp, int], Kernel] = {}
