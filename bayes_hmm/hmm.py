@@ -1,21 +1,22 @@
 """A hidden Markov model whose numbers are all known."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_hmm.data import read
+from bayes_hmm.data.reading import aligned
 from bayes_hmm.emissions import Family
 from bayes_hmm.inference import long_run, scores, simulation
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
 from bayes_hmm.inference.forecast import forecast
 from bayes_hmm.inference.online import OnlineFilter
-from bayes_hmm.parameters.specs import Regression
-from bayes_hmm.structure import Structure
+from bayes_hmm.parameters.specs import frozen
+from bayes_hmm.structure import Structure, check_count
 
 _STREAM_BLOCK = 1024
 
@@ -60,36 +61,16 @@ class HMM:
         self, initial: Any, transition: Any, emission: Family, states: Sequence | None = None
     ) -> None:
         structure = Structure(emission, initial, transition, states=states)
-        given = {"initial": initial, "transition": transition} | {
-            k: x.spec for k, x in structure.slots.items()
-        }
-        for name, spec in given.items():
-            if (
-                not isinstance(spec, str | Regression)
-                and not hasattr(spec, "rates")
-                and np.asarray(spec).dtype.kind == "f"
-            ):
-                for index in np.argwhere(np.isnan(spec))[:1]:
-                    raise ValueError(
-                        f"{name}{index.tolist() or ''} is NaN, but an HMM needs numbers everywhere"
-                    )
-        for variable in structure.learned:
-            raise ValueError(
-                f"{variable.entry(np.argwhere(variable.free)[0])} is not given, but an HMM needs "
-                "numbers everywhere. To learn it, use bh.baum_welch or bh.fit"
-            )
-        for value in structure.known.values():
-            value.flags.writeable = False
-        parts = dict(
-            zip(
-                ("initial", "transition", "emission"),
-                structure.export(structure.known),
-                strict=True,
-            )
-        )
-        for name, value in (parts | {"_structure": structure, "_values": structure.known}).items():
-            if isinstance(value, np.ndarray):
-                value.flags.writeable = False
+        specs = {name: slot.spec for name, slot in structure.slots.items()}
+        _check_complete(structure, {"initial": initial, "transition": transition} | specs)
+        initial, transition, emission = structure.export(structure.known)
+        for array in (initial, transition, *structure.known.values()):
+            if isinstance(array, np.ndarray):
+                array.flags.writeable = False
+        attributes = {"initial": initial, "transition": transition, "emission": emission}
+        for name, value in (
+            attributes | {"_structure": structure, "_values": structure.known}
+        ).items():
             object.__setattr__(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -99,18 +80,13 @@ class HMM:
         return HMM, (self.initial, self.transition, self.emission, self.states)
 
     def __repr__(self) -> str:
-        parts = {
-            name: getattr(self, name) for name in ("initial", "transition", "emission", "states")
-        }
+        lines = []
         with np.printoptions(precision=4, threshold=100, suppress=True):
-            lines = [f"    {name}={value!r}," for name, value in parts.items() if value is not None]
-        return "\n".join(
-            [
-                "HMM(",
-                *(line.replace("\n", "\n" + " " * (line.index("=") + 1)) for line in lines),
-                ")",
-            ]
-        )
+            for name in ("initial", "transition", "emission", "states"):
+                if (value := getattr(self, name)) is not None:
+                    label = f"    {name}="
+                    lines.append(label + repr(value).replace("\n", "\n" + " " * len(label)) + ",")
+        return "\n".join(["HMM(", *lines, ")"])
 
     @property
     def n_states(self) -> int:
@@ -174,23 +150,23 @@ class HMM:
         """
         engine = self._engine(y, **data)
         log_probability, path = engine.rows("path")
-        return engine.dataset.data.mirror(
-            self._structure.states.decode(path), name="state"
-        ), log_probability
+        states = self._structure.states.decode(path)
+        return engine.dataset.data.mirror(states, name="state"), log_probability
 
     def path_log_probability(self, path: Any, y: Any = None, **data: Any) -> float:
-        """Return ``log P(path)``, or ``log P(path, y)`` if `y` is given."""
+        """Return ``log P(path)``, or ``log P(path, y)`` if `y` is given.
+
+        With lags, `path` may leave out the steps that are conditioned on, as `viterbi` does.
+        """
         structure, new_groups = self._structure, data.pop("new_groups", False)
         if y is None:
             steps = read(path, 0, **data)
-            dataset, labels = (
-                simulation.unobserved(structure, steps, new_groups=new_groups),
-                steps.raw.values,
-            )
+            dataset = simulation.unobserved(structure, steps, new_groups=new_groups)
+            labels: Any = steps.raw.values
         else:
-            steps = read(y, structure.emission.ndim, known_states=path, **data)
+            steps = read(y, structure.emission.ndim, **data)
             dataset = Dataset(structure, steps, new_groups=new_groups)
-            labels = dataset.data.known_states  # type: ignore[assignment]
+            labels = _modelled_states(path, dataset)
         codes = dataset.state_codes(labels, "The state")
         for step in np.flatnonzero(codes == structure.k)[:1]:
             raise ValueError(f"The state at {dataset.data.locate(step)} is missing")
@@ -273,8 +249,7 @@ class HMM:
         -------
         observations, states
         """
-        if not isinstance(n_steps, int | np.integer) or n_steps < 1:
-            raise ValueError(f"n_steps must be a whole number, at least 1, not {n_steps!r}")
+        check_count("n_steps", n_steps)
         structure = self._structure
         steps = read(simulation.blank(n_steps), 0, **data)
         dataset = simulation.unobserved(structure, steps, new_groups=new_groups)
@@ -284,9 +259,8 @@ class HMM:
         lags = None if lags is None else np.repeat(lags, len(steps.starts), axis=0)
         values = long_run.with_new_groups(self._values, dataset.inputs)
         y, states = simulation.simulate(dataset, values, np.random.default_rng(random_seed), lags)
-        return self.emission.decode(steps.in_given_order(y)), structure.states.decode(
-            steps.in_given_order(states)
-        )
+        y, states = steps.in_given_order(y), steps.in_given_order(states)
+        return self.emission.decode(y), structure.states.decode(states)
 
     def stream(self, *, random_seed: Any = None) -> Iterator[tuple[Any, Any]]:
         """Return an endless iterator of ``(observation, state)`` from one run of the chain."""
@@ -294,23 +268,14 @@ class HMM:
         dataset = simulation.unobserved(structure, read(simulation.blank(_STREAM_BLOCK), 0))
 
         def pairs() -> Iterator[tuple[Any, Any]]:
-            chain, lags = (
-                simulation.chain_of(dataset, self._values),
-                simulation.as_history(structure, None),
-            )
+            chain = simulation.chain_of(dataset, self._values)
+            lags = simulation.as_history(structure, None)
             while True:
                 states = simulation.draw_states(chain, dataset.data.starts, _STREAM_BLOCK, rng)
                 y = simulation.draw_observations(dataset, self._values, states, rng, lags)
                 chain = chain._replace(initial=chain.into(0)[states[-1]])
                 lags = None if lags is None else y[::-1][: structure.lags].reshape(1, -1)
-                decoded = self.emission.decode(y)
-                rows = (
-                    decoded.to_dict("records")
-                    if isinstance(decoded, pd.DataFrame)
-                    else decoded
-                    if y.ndim > 1
-                    else decoded.tolist()
-                )
+                rows = _one_by_one(self.emission.decode(y))
                 yield from zip(rows, structure.states.decode(states).tolist(), strict=True)
 
         return pairs()
@@ -318,7 +283,7 @@ class HMM:
     def transition_probabilities(
         self, *, covariates: Any = None, gap: float | None = None
     ) -> np.ndarray:
-        """Return the transition matrix: one for each row of `covariates`, or over a `gap` of time."""
+        """Return the transition matrix at each row of `covariates`, or over a `gap` of time."""
         return long_run.probabilities(self._structure, self._values, covariates, gap)
 
     def _moves(self, covariates: Any) -> np.ndarray:
@@ -339,3 +304,34 @@ class HMM:
         from bayes_hmm.storage import save_hmm
 
         save_hmm(self, path)
+
+
+def _check_complete(structure: Structure, specs: dict[str, Any]) -> None:
+    for name, spec in specs.items():
+        # A row with one NaN is not learned but implied, which would hide a mistake here.
+        if not isinstance(spec, str) and isinstance(spec := frozen(spec, name), np.ndarray):
+            for index in np.argwhere(np.isnan(spec))[:1]:
+                raise ValueError(
+                    f"{name}{index.tolist() or ''} is NaN, but an HMM needs numbers everywhere"
+                )
+    for variable in structure.learned:
+        raise ValueError(
+            f"{variable.entry(np.argwhere(variable.free)[0])} is not given, but an HMM needs "
+            "numbers everywhere. To learn it, use bh.baum_welch or bh.fit"
+        )
+
+
+def _modelled_states(path: Any, dataset: Dataset) -> np.ndarray:
+    """A state for each modelled step, from a path over those steps or over all that were given."""
+    lags = dataset.structure.lags
+    whole = lags > 0 and read(path, 0).n_steps == dataset.given.n_steps
+    data = dataset.given if whole else dataset.data
+    labels = aligned(path, "path", data)
+    labels = labels if data.order is None else labels[data.order]
+    return labels[data.without_first(lags)[1]] if whole else labels
+
+
+def _one_by_one(observations: Any) -> Iterable:
+    if isinstance(observations, pd.DataFrame):
+        return observations.to_dict("records")
+    return observations.tolist() if observations.ndim == 1 else observations

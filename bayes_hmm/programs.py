@@ -1,7 +1,7 @@
 """Compile a graph once for each kind of model, and run it on named arrays."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from pytensor.tensor import TensorVariable
 from bayes_hmm.core.compiler import Kernel, UnsupportedGraph
 from bayes_hmm.core.compiler.kernel import LOCK
 
+type Key = object  # Anything hashable that names a graph.
 type Arrays = Mapping[str, np.ndarray]
 type Symbols = dict[str, TensorVariable]
 type Build = Callable[[Symbols], Sequence[TensorVariable]]
 
 _KEPT = 512
-_programs: dict[Hashable, "Program"] = {}
+_programs: dict[Key, "Program"] = {}
 
 
 class Program:
@@ -42,7 +43,7 @@ class Program:
         return self._function(*[arrays[name] for name in self.names])
 
 
-def program(key: Hashable, build: Build, fixed: Arrays, long: Arrays) -> Program:
+def program(key: Key, build: Build, fixed: Arrays, long: Arrays) -> Program:
     """Return the program for `key`, building it if these shapes are new.
 
     The shapes of `fixed` are compiled in. The first axis of each array in `long` is not.
@@ -63,7 +64,7 @@ def program(key: Hashable, build: Build, fixed: Arrays, long: Arrays) -> Program
     return found
 
 
-def run(key: Hashable, build: Build, fixed: Arrays, long: Arrays) -> list[np.ndarray]:
+def run(key: Key, build: Build, fixed: Arrays, long: Arrays) -> list[np.ndarray]:
     return program(key, build, fixed, long)({**fixed, **long})
 
 

@@ -114,7 +114,8 @@ def from_json(text: str | bytes, own_families: dict[str, type]) -> dict[str, Any
         raise ValueError("it is not a bayes_hmm file")
     if (version := document.pop("version")) > VERSION:
         raise NewerFormat(
-            f"has the newer format version {version}; this release reads up to {VERSION}. Upgrade bayes-hmm."
+            f"has the newer format version {version}; this release reads up to {VERSION}. "
+            "Upgrade bayes-hmm."
         )
     if version != VERSION:
         raise ValueError(f"there is no format version {version}")
@@ -158,14 +159,7 @@ def _plain(x: Any) -> Any:
     if isinstance(x, pd.Interval):
         return {"type": "interval", "value": _plain([x.left, x.right, x.closed])}
     if isinstance(x, pd.DataFrame):
-        columns = [
-            [
-                name,
-                column.tolist(),
-                column.cat.categories.tolist() if hasattr(column, "cat") else None,
-            ]
-            for name, column in x.items()
-        ]
+        columns = [[name, column.tolist(), _levels(column)] for name, column in x.items()]
         return {"type": "table", "rows": len(x), "value": _plain(columns)}
     if isinstance(x, Rates | Regression | Shared):
         given = {field.name: getattr(x, field.name) for field in fields(x)}
@@ -178,6 +172,10 @@ def _plain(x: Any) -> Any:
             "value": _plain(x.arguments())["value"],
         }
     raise TypeError(f"Cannot save {x!r}: labels must be text, numbers, dates or tuples of those")
+
+
+def _levels(column: pd.Series) -> list | None:
+    return column.cat.categories.tolist() if column.dtype == "category" else None
 
 
 def _rebuilt(x: Any, own_families: dict[str, type]) -> Any:

@@ -11,8 +11,9 @@ from pytensor.tensor import TensorVariable
 from bayes_hmm import programs
 from bayes_hmm.core.compiler import MAX_WIDTH
 from bayes_hmm.data import BadValue, Sequences
-from bayes_hmm.data.values import Labels
+from bayes_hmm.data.values import Labels, chunks
 from bayes_hmm.emissions import Family
+from bayes_hmm.emissions.family import check_family
 from bayes_hmm.parameters.chains import Generator, Stationary
 from bayes_hmm.parameters.domains import Axis, Probabilities, Typical
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
@@ -39,11 +40,7 @@ class Structure:
         sticky: float = 0.0,
         data: Sequences | None = None,
     ) -> None:
-        if not isinstance(emission, Family):
-            hint = " Call it first." if isinstance(emission, type) else ""
-            raise TypeError(
-                f"The emission must be a family such as bh.Normal(), not {emission!r}.{hint}"
-            )
+        check_family(emission, "The emission")
         if isinstance(initial, str) and initial != "stationary":
             raise ValueError(f"initial is {initial!r}, but the only word it takes is 'stationary'")
         initial = initial if isinstance(initial, str) else frozen(initial, "initial")
@@ -78,19 +75,15 @@ class Structure:
             if isinstance(spec, Rates):
                 raise ValueError(f"bh.Rates is for transition=, not {name}")
             if isinstance(spec, Regression):
-                return Linear(
-                    name,
-                    axes,
-                    domain,
-                    spec,
-                    typical.get(name),
-                    data,
-                    lagged,
-                    self._lag_names(spec.lags),
-                )
+                lags = self._lag_names(spec.lags)
+                return Linear(name, axes, domain, spec, typical.get(name), data, lagged, lags)
             return Plain(name, axes, domain, spec, typical.get(name), **options)
 
         moves = (state, state._replace(name="next_state"))
+        if isinstance(transition, np.ndarray) and transition.shape not in [(), (self.k, self.k)]:
+            raise ValueError(
+                f"transition has shape {transition.shape}, but needs {(self.k, self.k)}"
+            )
         self.transition = make("transition", moves, Probabilities(), transition, sticky=sticky)
         if sticky < 0 or (
             sticky and (not isinstance(self.transition, Plain) or self.transition.shared)
@@ -110,11 +103,9 @@ class Structure:
         self.key = (self.emission.key, *[parameter.key for parameter in everything])
 
     def supply(self, chain: dict[str, Parameter]) -> None:
-        """Replace the initial law or the transitions with ones that a hand-written model computes."""
-        self.initial, self.transition = (
-            chain.get("initial", self.initial),
-            chain.get("transition", self.transition),
-        )
+        """Replace the initial law or the transitions with those of a hand-written model."""
+        self.initial = chain.get("initial", self.initial)
+        self.transition = chain.get("transition", self.transition)
         self.everything[:2] = self.initial, self.transition
 
     def forget_data(self) -> None:
@@ -213,10 +204,17 @@ def located[T](method: Callable[[Any], T], data: Sequences) -> T:
         raise ValueError(error.at(data.locate(error.row))) from None
 
 
+def check_count(name: str, count: Any, least: int = 1) -> None:
+    if not isinstance(count, int | np.integer) or count < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}, not {count!r}")
+
+
 def count_rows(rows: np.ndarray, count: int) -> np.ndarray:
     """In parts, because `bincount` copies its input into 64 bits."""
-    parts = (rows[start : start + (1 << 22)] for start in range(0, len(rows), 1 << 22))
-    return sum(np.bincount(part.astype(np.intp), minlength=count) for part in parts) * 1.0
+    total = np.zeros(count)
+    for _, part in chunks(rows):
+        total += np.bincount(part.astype(np.intp), minlength=count)
+    return total
 
 
 def _states(n_states: Any, states: Any, initial: Any, transition: Any, slots: dict) -> Labels:
@@ -226,9 +224,14 @@ def _states(n_states: Any, states: Any, initial: Any, transition: Any, slots: di
         raise TypeError(f"n_states must be a whole number, not {n_states!r}")
     implied = [*shape_of(transition)[-1:], *shape_of(initial)[-1:]]
     implied += [shape_of(x.spec)[0] for x in slots.values() if len(shape_of(x.spec)) > len(x.axes)]
-    if n_states is None and states is None and not implied:
+    if n_states is not None:
+        count = n_states
+    elif states is not None:
+        count = len(states)
+    elif implied:
+        count = implied[0]
+    else:
         raise ValueError("Give n_states=, the number of hidden states")
-    count = n_states if n_states is not None else implied[0] if states is None else len(states)
     if not 1 <= count <= MAX_STATES:
         raise ValueError(f"The number of states is {count:,}, but must be from 1 to {MAX_STATES:,}")
     if states is not None and len(states) != count:

@@ -17,6 +17,7 @@ _NESTED = (
     np.ndarray,
     pd.Series,
     pd.DataFrame,
+    pd.Index,
     range,
     pd.api.extensions.ExtensionArray,
 )
@@ -47,12 +48,10 @@ def read(
     else:
         raw, index = _one(y, ndim)
         data = Sequences(raw, _ONE, index=None if index is None else [index])
-    if not 0 < data.n_steps <= MAX_STEPS:
-        raise ValueError(
-            f"There are {data.n_steps:,} steps, more than the limit of {MAX_STEPS:,}"
-            if data.n_steps
-            else "There are no observations"
-        )
+    if not data.n_steps:
+        raise ValueError("There are no observations")
+    if data.n_steps > MAX_STEPS:
+        raise ValueError(f"There are {data.n_steps:,} steps, more than the limit of {MAX_STEPS:,}")
     if covariates is not None:
         data.covariates = _frame(covariates, data)
     if times is not None:
@@ -137,7 +136,7 @@ def _one(y: Any, ndim: int) -> tuple[Raw, pd.Index | None]:
     if type(y) is np.ndarray:
         values = y
     elif isinstance(y, pd.Series | pd.DataFrame | pd.Index | pd.api.extensions.ExtensionArray):
-        index = getattr(y, "index", None)
+        index = y.index if isinstance(y, pd.Series | pd.DataFrame) else None
         frame = y if isinstance(y, pd.DataFrame) else pd.Series(y).to_frame()
         columns = tuple(frame.columns) if frame is y else None
         categories = tuple(
@@ -170,11 +169,11 @@ def _one(y: Any, ndim: int) -> tuple[Raw, pd.Index | None]:
 def _as_array(y: Any) -> np.ndarray:
     if isinstance(y, np.ma.MaskedArray):
         numeric = y.dtype.kind in "biuf"
-        return np.where(np.ma.getmaskarray(y), np.nan if numeric else None, y.data)  # type: ignore[arg-type]
+        return np.where(np.ma.getmaskarray(y), np.array(np.nan if numeric else None), y.data)
     if not isinstance(y, list | tuple):
         return np.asarray(y)
-    if any(x is np.ma.masked for x in y):
-        y = [None if x is np.ma.masked else x for x in y]
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, y))):
+        y = [x.tolist() if isinstance(x, np.ma.MaskedArray) else x for x in y]  # Masked is None.
     try:
         values = np.asarray(y)
     except ValueError:
@@ -217,7 +216,9 @@ def _check_index(x: Any, name: str, data: Sequences) -> None:
     """Rows are matched by position, which is a mistake if the labels are in another order."""
     if isinstance(x, pd.Series | pd.DataFrame) and data.container == "one" and data.index:
         index = data.index[0]
-        if not x.index.equals(index) and len(x) == len(index) and x.index.isin(index).all():  # type: ignore[arg-type]
+        if index is None or len(x) != len(index) or x.index.equals(index):
+            return
+        if x.index.isin(index).all():
             raise ValueError(
                 f"{name} has the index of y in another order. Rows are matched by position, "
                 f"so pass {name}.loc[y.index]"
@@ -241,6 +242,8 @@ def _frame(covariates: Any, data: Sequences) -> pd.DataFrame:
 
 def _times(values: np.ndarray) -> np.ndarray:
     kind = pd.api.types.infer_dtype(values) if values.dtype == object else ""
+    if kind == "period":
+        return pd.PeriodIndex(values).to_timestamp().to_numpy()
     if kind.startswith("date"):
         return pd.to_datetime(values, utc=True).tz_localize(None).to_numpy()
     return pd.to_timedelta(values).to_numpy() if kind.startswith("timedelta") else values

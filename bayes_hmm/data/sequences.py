@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,11 @@ class Sequences:
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts, append=self.n_steps)
 
+    @property
+    def ends(self) -> np.ndarray:
+        """The last step of each sequence."""
+        return self.starts + self.lengths - 1
+
     def locate(self, step: int) -> str:
         """Say where a step is, in the caller's terms."""
         number = int(np.searchsorted(self.starts, step, side="right")) - 1
@@ -49,9 +54,10 @@ class Sequences:
 
     def labels(self) -> pd.Index | None:
         """The pandas index, in the order of the steps."""
-        if not self.index or any(index is None for index in self.index):
+        indices = [index for index in self.index or () if index is not None]
+        if not self.index or len(indices) < len(self.index):
             return None
-        joined = self.index[0].append(self.index[1:])  # type: ignore[union-attr]
+        joined = indices[0].append(indices[1:])
         return joined if self.order is None else joined[self.order]
 
     def take(self, steps: Any, starts: np.ndarray) -> "Sequences":
@@ -78,9 +84,10 @@ class Sequences:
             index = [None if labels is None else labels[count:] for labels in index]
         elif index and index[0] is not None:
             index = [index[0][kept if order is None else np.sort(order)]]
-        order = None if order is None else np.argsort(np.argsort(order))
-        shape = {"container": self.container, "names": self.names, "skipped": self.skipped + count}
-        return replace(rest, index=index, order=order, **shape), kept  # type: ignore[arg-type]
+        rest.order = None if order is None else np.argsort(np.argsort(order))
+        rest.index, rest.container, rest.names = index, self.container, self.names
+        rest.skipped = self.skipped + count
+        return rest, kept
 
     def in_given_order(self, result: np.ndarray) -> np.ndarray:
         if self.order is None:
@@ -99,14 +106,8 @@ class Sequences:
             bounds = [*self.starts.tolist(), len(result)]
             parts = [result[a:b] for a, b in itertools.pairwise(bounds)]
         if self.index:
-            parts = [
-                part
-                if index is None
-                else pd.Series(part, index, name=name)
-                if part.ndim == 1
-                else pd.DataFrame(part, index, columns)
-                for part, index in zip(parts, self.index, strict=True)
-            ]
+            pairs = zip(parts, self.index, strict=True)
+            parts = [_labelled(part, index, columns, name) for part, index in pairs]
         return parts if self.container == "list" else parts[0]
 
     def per_sequence(self, result: np.ndarray) -> Any:
@@ -118,3 +119,11 @@ class Sequences:
         if isinstance(shaped, list):
             return [part.T for part in shaped]
         return shaped.T if shaped.ndim == 2 else shaped.swapaxes(1, 2)
+
+
+def _labelled(rows: np.ndarray, index: pd.Index | None, columns: Sequence | None, name: str) -> Any:
+    if index is None:
+        return rows
+    if rows.ndim == 1:
+        return pd.Series(rows, index, name=name)
+    return pd.DataFrame(rows, index, None if columns is None else list(columns))

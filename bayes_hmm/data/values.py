@@ -30,7 +30,8 @@ class BadValue(ValueError):
     """An observation is not valid; the caller knows which sequence the row belongs to."""
 
     def __init__(self, row: int, value: Any, problem: str) -> None:
-        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic) and value.dtype.kind not in "mM":
+            value = value.item()
         value = value.decode() if isinstance(value, bytes) else value
         self.row, self.value, self.problem = row, value, problem
         super().__init__(self.at(f"row {row}"))
@@ -79,14 +80,21 @@ def as_numbers(values: np.ndarray) -> np.ndarray:
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
+def _plain(labels: np.ndarray) -> list:
+    """Python objects, with text for bytes."""
+    return [x.decode() if isinstance(x, bytes) else x for x in labels.tolist()]
+
+
+def count_from_zero(labels: tuple) -> bool:
+    return all(type(x) is int for x in labels) and labels == tuple(range(len(labels)))
+
+
 def distinct(values: np.ndarray) -> tuple:
     """The labels that occur, sorted if they can be."""
     found: set = set()
     for _, part in chunks(values):
         labels = np.unique(part) if part.dtype.kind in "SU" else pd.unique(part)
-        found.update(
-            labels[~pd.isna(labels)].astype(str if part.dtype.kind == "S" else object).tolist()
-        )
+        found.update(_plain(labels[~pd.isna(labels)]))
         if len(found) > MAX_SYMBOLS:
             raise ValueError(f"There are more than {MAX_SYMBOLS:,} different labels, the limit")
     plain = [x.item() if isinstance(x, np.generic) else x for x in found]
@@ -138,7 +146,7 @@ class Labels:
             letters = part.dtype in (np.dtype("S1"), np.dtype("U1"))
             keys = part.view(f"u{part.itemsize}") if letters else part
             positions, found = pd.factorize(keys)
-            labels = [chr(x) for x in found] if letters else found.tolist()
+            labels = [chr(x) for x in found] if letters else _plain(found)
             table = np.array([*(self._codes.get(x, -1) for x in labels), self.count])
             if (table < 0).any():
                 row = int((table[positions] < 0).argmax())

@@ -1,7 +1,6 @@
 """Emission families. `family.Family` says what one is."""
 
 from bayes_hmm.emissions.categorical import Categorical, Multinomial
-from bayes_hmm.emissions.composite import Independent, Mixture
 from bayes_hmm.emissions.continuous import (
     Beta,
     Exponential,
@@ -15,6 +14,8 @@ from bayes_hmm.emissions.continuous import (
 )
 from bayes_hmm.emissions.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
 from bayes_hmm.emissions.family import Family
+from bayes_hmm.emissions.independent import Independent
+from bayes_hmm.emissions.mixture import Mixture
 from bayes_hmm.emissions.multivariate import MvNormal
 
 __all__ = [

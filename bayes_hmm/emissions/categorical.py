@@ -1,7 +1,6 @@
 """Families over an alphabet."""
 
 import copy
-from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +10,14 @@ from pytensor.tensor import TensorVariable
 from scipy.special import bdtr, gammaln
 
 from bayes_hmm.data import BadValue, Raw
-from bayes_hmm.data.values import SEVERAL_STRINGS, Labels, distinct, refuse
+from bayes_hmm.data.values import SEVERAL_STRINGS, Labels, count_from_zero, distinct, refuse
 from bayes_hmm.emissions import support
-from bayes_hmm.emissions.family import Family, Update, in_state, table_of, weighted_sum
+from bayes_hmm.emissions.family import Family, Update, in_state, table_of
 from bayes_hmm.emissions.multivariate import VectorFamily
+from bayes_hmm.emissions.sums import weighted_sum
 from bayes_hmm.parameters.domains import Axis, Probabilities, Slot
 from bayes_hmm.parameters.specs import last_axis
-from bayes_hmm.programs import Arrays, Symbols
+from bayes_hmm.programs import Arrays, Key, Symbols
 
 
 def _log(p: TensorVariable) -> TensorVariable:
@@ -44,18 +44,15 @@ class Categorical(Family):
     def __init__(self, p: Any = None, symbols: Any = None) -> None:
         super().__init__(p)
         count = last_axis(self.p)
-        self._labels = (
-            None
-            if symbols is None and count is None
-            else Labels(count if symbols is None else symbols, "symbol")
-        )
+        alphabet = count if symbols is None else symbols
+        self._labels = None if alphabet is None else Labels(alphabet, "symbol")
         if count and self._labels and count != self._labels.count:
             raise ValueError(f"p has {count} columns, but there are {self._labels.count} symbols")
 
     @property
     def symbols(self) -> tuple | None:
         """The alphabet, in the order of the columns of `p`."""
-        return self._labels and tuple(self._labels.listed())  # type: ignore[return-value]
+        return None if self._labels is None else tuple(self._labels.listed())
 
     @property
     def labels(self) -> Labels:
@@ -71,17 +68,17 @@ class Categorical(Family):
         return {"p": Slot(self.parameters["p"], self.p, (axis,))}
 
     def adapted(self, raw: Raw) -> Self:
-        if self._labels is not None and (
-            self._labels.names or raw.values.dtype.kind in "biuf" or not _is_open(self.p)
-        ):
+        # A bare count leaves the data to name the columns, if it holds labels and `p` allows it.
+        unnamed = self._labels is not None and not self._labels.names
+        to_name = unnamed and raw.values.dtype.kind not in "biuf" and _is_open(self.p)
+        if self._labels is not None and not to_name:
             return self
         symbols = (raw.categories and raw.categories[0]) or distinct(raw.values)
         if self._labels is not None and all(isinstance(x, int) for x in symbols):
             return self
         _check_alphabet(symbols, raw.values)
-        numbered = all(type(x) is int for x in symbols) and symbols == tuple(range(len(symbols)))
         new = copy.copy(self)
-        new._labels = Labels(len(symbols) if numbered else symbols, "symbol")
+        new._labels = Labels(len(symbols) if count_from_zero(symbols) else symbols, "symbol")
         return new
 
     def numbers(self, raw: Raw) -> np.ndarray:
@@ -204,7 +201,7 @@ class Multinomial(VectorFamily):
         self.n = None if n is None else int(n)
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> Key:
         return type(self)
 
     def options(self) -> dict[str, Any]:
@@ -215,13 +212,10 @@ class Multinomial(VectorFamily):
 
     def adapted(self, raw: Raw) -> Self:
         new = super().adapted(raw)
-        sums = VectorFamily.numbers(new, raw).sum(1)
-        sums, counts = np.unique(sums[~np.isnan(sums)], return_counts=True)
-        if (
-            self.n is None
-            and len(sums)
-            and (len(sums) == 1 or not _partly_missing(VectorFamily.numbers(new, raw)).any())
-        ):
+        y = VectorFamily.numbers(new, raw)
+        sums, counts = np.unique(y[~np.isnan(y).any(1)].sum(1), return_counts=True)
+        # A row with gaps can only be completed if every total is the same.
+        if self.n is None and (len(sums) == 1 or (len(sums) and not _partly_missing(y).any())):
             new.n = int(sums[counts.argmax()])
         return new
 

@@ -7,14 +7,8 @@ from pytensor.tensor import TensorVariable
 
 from bayes_hmm.data import Raw
 from bayes_hmm.emissions import support
-from bayes_hmm.emissions.family import (
-    Family,
-    Update,
-    moments,
-    squared_errors,
-    totals,
-    weighted_sum,
-)
+from bayes_hmm.emissions.family import Family, Update
+from bayes_hmm.emissions.sums import moments, squared_errors, totals, weighted_sum
 from bayes_hmm.parameters.domains import (
     Angle,
     Concentration,
@@ -22,6 +16,7 @@ from bayes_hmm.parameters.domains import (
     Positive,
     Probability,
     Scale,
+    Shape,
 )
 from bayes_hmm.programs import Arrays, Symbols
 
@@ -55,7 +50,7 @@ class StudentT(Family):
     """Heavy-tailed observations with `nu` degrees of freedom, location `mu` and scale `sigma`."""
 
     distribution = pm.StudentT
-    parameters = {"nu": Positive(lambda mean, sd: 10.0), "mu": Location(), "sigma": Scale()}
+    parameters = {"nu": Shape(lambda mean, sd: 10.0), "mu": Location(), "sigma": Scale()}
 
 
 class _Skewed(Family):
@@ -143,10 +138,11 @@ class VonMises(Family):
 
     def numbers(self, raw: Raw) -> np.ndarray:
         y = np.asarray(super().numbers(raw), np.float64)
-        return np.where(abs(y) > np.pi, _wrapped(y), y)
+        return Angle.wrapped(y)
 
     def mean(self, p: Arrays) -> np.ndarray:
-        raise NotImplementedError("Angles have no ordinary mean")
+        """Angles have no ordinary mean."""
+        return np.full(np.broadcast_shapes(p["mu"].shape, p["kappa"].shape), np.nan)
 
     def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         from scipy.stats import vonmises  # PyMC has no distribution function for it.
@@ -162,7 +158,3 @@ class VonMises(Family):
         length = np.clip(abs(resultant) / total, 0.1, 1 - 1e-9)
         update("mu", total * np.angle(resultant), total)
         update("kappa", total * length * (2 - length**2) / (1 - length**2), total)
-
-
-def _wrapped(angle: np.ndarray) -> np.ndarray:
-    return (angle + np.pi) % (2 * np.pi) - np.pi

@@ -7,8 +7,10 @@ import pymc as pm
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm.emissions import support
-from bayes_hmm.emissions.family import Family, Update, totals, weighted_sum
-from bayes_hmm.parameters.domains import Count, NonNegative, Positive, Probability
+from bayes_hmm.emissions.family import Family, Update
+from bayes_hmm.emissions.sums import totals, weighted_sum
+from bayes_hmm.parameters.domains import Count, NonNegative, Positive, Probability, Shape
+from bayes_hmm.programs import Key
 
 
 class Poisson(Family):
@@ -28,7 +30,7 @@ class NegativeBinomial(Family):
     distribution = pm.NegativeBinomial
     parameters = {
         "mu": Positive(lambda mean, sd: mean),
-        "alpha": Positive(lambda mean, sd: mean**2 / np.maximum(sd**2 - mean, 0.05 * mean**2)),
+        "alpha": Shape(lambda mean, sd: mean**2 / np.maximum(sd**2 - mean, 0.05 * mean**2)),
     }
     support = support.COUNTS
 
@@ -53,11 +55,12 @@ class Binomial(Family):
         super().__init__(n, p)
         if not isinstance(self.n, np.ndarray) or np.isnan(self.n).any():
             raise ValueError("n cannot be learned, so it must be given as a number")
+        most = self.n.max()
+        self.support = support.Support(0, most, f"a whole number from 0 to {most:.0f}", True)
 
     @property
-    def support(self) -> support.Support:  # type: ignore[override]
-        most = self.n.max()
-        return support.Support(0, most, f"a whole number from 0 to {most:.0f}", discrete=True)
+    def key(self) -> Key:
+        return type(self)
 
     def dist(self, **p: TensorVariable) -> TensorVariable:
         return pm.Binomial.dist(n=p["n"].astype("int64"), p=p["p"])

@@ -2,32 +2,35 @@
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol, Self
 
 import cloudpickle
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.moments.means import mean as distribution_mean
+from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import find_rng_nodes
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm import programs
 from bayes_hmm.data import Raw
 from bayes_hmm.data.values import fill_gaps
+from bayes_hmm.emissions.sums import moments, spreads
 from bayes_hmm.emissions.support import REAL, Support
 from bayes_hmm.parameters.domains import Domain, Slot, Typical
 from bayes_hmm.parameters.specs import frozen
-from bayes_hmm.programs import Arrays, Symbols
+from bayes_hmm.programs import Arrays, Key, Symbols
 
-_samplers: dict[Hashable, Callable] = {}
+_samplers: dict[Key, Callable] = {}
 
 
 class Update(Protocol):
     """Turns weighted sums into a parameter, heeding what is known, shared or uninformed."""
 
-    current: Arrays
+    current: dict[str, np.ndarray]
     rng: np.random.Generator
 
     def __call__(
@@ -105,20 +108,22 @@ class Family:
             )
         theirs, arguments = other.options(), self.arguments()
         for name, own in self.options().items():
-            arguments[name] = (
-                own.like(theirs[name])
-                if isinstance(own, Family)
-                else theirs[name]
-                if own is None
-                else own
-            )
+            if isinstance(own, Family):
+                arguments[name] = own.like(theirs[name])
+            elif own is None:
+                arguments[name] = theirs[name]
         return type(self)(**arguments)
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> Key:
         """All that the graphs depend on, besides the shapes of the parameters."""
         settings = {name: x for name, x in vars(self).items() if name[0] != "_"}
         return (type(self), cloudpickle.dumps(settings)) if settings else type(self)
+
+    @property
+    def unmixed(self) -> "Family":
+        """The family that says what an observation is: this one, or a mixture's component."""
+        return self
 
     @property
     def closed_form(self) -> bool:
@@ -151,7 +156,7 @@ class Family:
         return self.support.check(raw.values)[0]
 
     def encode(self, raw: Raw) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return `numbers`, or else a table of values that ends in NaN and each step's row in it."""
+        """Return `numbers`, or a table of values that ends in NaN and each step's row in it."""
         if not self.support.discrete or self.ndim:
             return self.numbers(raw), None
         values, high = self.support.check(raw.values)
@@ -166,7 +171,7 @@ class Family:
 
     def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Further inputs of the density: those of a fixed size, and those with a row for each y."""
-        filler = y[0] if y[0] == y[0] else np.nan_to_num(np.fmax.reduce(y))
+        filler = np.nan_to_num(np.fmax.reduce(y)) if np.isnan(y[0]) else y[0]
         return {"filler": np.array(filler, np.float64)}, {}
 
     # The distribution.
@@ -182,33 +187,46 @@ class Family:
         return pt.switch(missing, 0.0, programs.stabilised(self.logp(p, y), y, *p.values()))
 
     def logp(self, p: Symbols, y: TensorVariable) -> TensorVariable:
-        return pm.logp(self.dist(**p), y)
+        distribution = self.dist(**p)
+        if isinstance(distribution.owner.op, SymbolicRandomVariable):
+            # These fix their size from their parameters, and PyMC gives the density that size.
+            distribution = change_dist_size(distribution, tuple(pt.add(y, *p.values()).shape))
+        return pm.logp(distribution, y)
 
-    def _apply(self, job: str, build: Callable, p: Arrays, *y: np.ndarray) -> np.ndarray:
-        """Evaluate ``build(distribution, *y)`` for every step and state."""
-        shape = np.broadcast_shapes(*(x.shape for x in (*p.values(), *y)))
-        arrays = {**p, **dict(zip(["y:"], y, strict=False))}
+    def _elementwise(self, method: Callable, p: Arrays, y: np.ndarray | None = None) -> np.ndarray:
+        """Evaluate ``method(distribution)``, or ``method(distribution, y)``, at every entry."""
+        arrays = dict(p) if y is None else {**p, "y:": y}
+        shape = np.broadcast_shapes(*(x.shape for x in arrays.values()))
         flat = {
             name: np.broadcast_to(x, shape).astype(np.float64).ravel() for name, x in arrays.items()
         }
 
-        def graph(s: Symbols) -> list[TensorVariable]:
-            observed = [s.pop("y:")] if y else []
-            return [
-                programs.stabilised(build(self.dist(**s), *observed)) + 0 * next(iter(s.values()))
-            ]
+        def build(s: Symbols) -> list[TensorVariable]:
+            distribution = self.dist(**{name: s[name] for name in p})
+            result = method(distribution) if y is None else method(distribution, s["y:"])
+            # A constant result must still have an entry for each input.
+            return [programs.stabilised(result) + pt.zeros_like(next(iter(s.values())))]
 
-        return programs.run((job, self.key), graph, {}, flat)[0].reshape(shape)
+        return programs.run((method, self.key), build, {}, flat)[0].reshape(shape)
 
     def mean(self, p: Arrays) -> np.ndarray:
-        """The expected observation, as ``(step or 1, state, *observation axes)``."""
-        return self._apply("mean", distribution_mean, p)
+        """The expected observation, as ``(step or 1, state, *observation axes)``.
+
+        It is NaN where there is none. Raises NotImplementedError if no formula is known.
+        """
+        return self._elementwise(distribution_mean, p)
 
     def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """``P(Y < y)`` and ``P(Y <= y)`` in each state; by coordinate, for a vector."""
         y = np.asarray(y, np.float64)[:, None]
         below = y - 1 if self.support.discrete else np.nextafter(y, -np.inf)
-        low, high = (np.exp(self._apply("cdf", pm.logcdf, p, x)) for x in (below, y))
+        try:
+            low, high = (np.exp(self._elementwise(pm.logcdf, p, x)) for x in (below, y))
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"The distribution of {type(self).__name__} has no logcdf. Give it one, or "
+                "override the family's cdf method"
+            ) from error
         return low, high
 
     def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -225,7 +243,7 @@ class Family:
         """Like `estimate`, but it may be rough."""
         if self.closed_form:
             return self.estimate(y, weights, update)
-        total, mean, sd = moments(y, weights)
+        total, mean, sd = moments(self.located(y), weights)
         for name, domain in self.parameters.items():
             update(name, total * domain.guess(mean, sd), total)
 
@@ -252,17 +270,20 @@ class Family:
         sd, grain = spreads(self.located(y), counts)
         found = {}
         for name, slot in self.slots().items():
-            value = pooled.current[name][0] if name in pooled.current else np.nan
+            value = pooled.current[name][0] if name in pooled.current else np.array(np.nan)
+            domain = slot.domain
             with np.errstate(invalid="ignore"):
-                usable = (
-                    np.isfinite(value)
-                    & slot.domain.allows(value)
-                    & ((value != 0) | slot.domain.allows(-1.0))
-                )
-            found[name] = Typical(
-                np.where(usable, value, slot.domain.default_guess(0.0, sd)), sd, grain
-            )
+                # A prior cannot be centred on zero if that is the end of the domain.
+                on_edge = (value == 0) & ~domain.allows(np.array(-1.0))
+                usable = np.isfinite(value) & domain.allows(value) & ~on_edge
+            found[name] = Typical(np.where(usable, value, domain.default_guess(0.0, sd)), sd, grain)
         return found
+
+
+def check_family(family: Any, what: str) -> None:
+    if not isinstance(family, Family):
+        hint = " Call it first." if isinstance(family, type) else ""
+        raise TypeError(f"{what} must be a family such as bh.Normal(), not {family!r}.{hint}")
 
 
 class Collector:
@@ -302,50 +323,3 @@ def table_of(count: int) -> np.ndarray:
 
 def in_state(parameter: np.ndarray, states: np.ndarray) -> np.ndarray:
     return parameter[0 if len(parameter) == 1 else np.arange(len(states)), states]
-
-
-def weighted_sum(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """``(*states, *x's other axes)``. A matrix product is the fastest way to sum columns."""
-    return (
-        (weights.reshape(len(x), -1).T @ x).reshape(*weights.shape[1:], *x.shape[1:])
-        if len(x)
-        else np.zeros((*weights.shape[1:], *x.shape[1:]))
-    )
-
-
-def totals(weights: np.ndarray) -> np.ndarray:
-    return weighted_sum(np.ones(len(weights)), weights)
-
-
-def squared_errors(y: np.ndarray, centre: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Summed about each state's own centre, so that a large offset costs no precision."""
-
-    def build(s: Symbols) -> list[TensorVariable]:
-        error = pt.shape_padright(s["y"], centre.ndim) - s["centre"]
-        return [(s["weights"] * error**2).sum(0)]
-
-    centre = np.broadcast_to(centre, weights.shape[1:])
-    return programs.run("squared_errors", build, {"centre": centre}, {"y": y, "weights": weights})[
-        0
-    ]
-
-
-def moments(y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each state's total weight, mean and standard deviation."""
-    total = totals(weights)
-    mean = weighted_sum(y, weights) / total
-    return total, mean, np.sqrt(squared_errors(y, mean, weights) / total)
-
-
-def spreads(y: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The standard deviation of each column, and a spread that outliers do not inflate."""
-    if y.ndim > 1:
-        sd, grain = zip(*(spreads(column, counts) for column in y.T), strict=True)
-        return np.array(sd), np.array(grain)
-    seen = ~np.isnan(y) & (counts > 0)
-    y, counts = np.asarray(y[seen], np.float64), counts[seen]
-    if not len(y) or y.min() == y.max():
-        return (np.float64(abs(y[0]) if len(y) and y[0] else 1.0),) * 2
-    sd = np.sqrt(np.average(np.square(y - np.average(y, weights=counts)), weights=counts))
-    distinct = np.unique(y[:: 1 + len(y) // 10_000])
-    return sd, min(sd, np.median(np.diff(distinct)) * len(distinct)) if len(distinct) > 1 else sd

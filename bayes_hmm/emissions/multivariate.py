@@ -1,7 +1,6 @@
 """Families of vectors."""
 
 import copy
-from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +13,11 @@ from scipy.special import ndtr
 from bayes_hmm import programs
 from bayes_hmm.core.compiler.linalg import inverse_cholesky
 from bayes_hmm.data import Raw
-from bayes_hmm.emissions.family import Family, Update, in_state, totals, weighted_sum
+from bayes_hmm.emissions.family import Family, Update, in_state
+from bayes_hmm.emissions.sums import totals, weighted_sum
 from bayes_hmm.parameters.domains import Axis, CovarianceMatrix, Location, Scale, Slot, Typical
 from bayes_hmm.parameters.specs import Shared, is_prior, shape_of
-from bayes_hmm.programs import Arrays, Symbols
+from bayes_hmm.programs import Arrays, Key, Symbols
 
 MAX_COLUMNS = 10_000
 
@@ -32,7 +32,7 @@ class VectorFamily(Family):
         self._columns = None if columns is None else tuple(columns)
         shapes = [shape_of(x) for x in self._specs.values() if self._has_columns(x)]
         widths = [shape[-1] for shape in shapes if len(shape) > 1]
-        self._width = len(self._columns) if self._columns else widths[0] if widths else None
+        self._width = len(self._columns) if self._columns else next(iter(widths), None)
 
     def _has_columns(self, spec: Any) -> bool:
         return True
@@ -118,12 +118,15 @@ class MvNormal(VectorFamily):
     ) -> None:
         if covariance == "shared":
             covariance, cov = "full", Shared(cov) if cov is None or is_prior(cov) else cov
-        if covariance is None:
+        if covariance is None and sigma is None:
+            covariance = "full"
+        elif covariance is None:
             per_state = isinstance(sigma, list | tuple | np.ndarray) and np.ndim(sigma) == 1
-            covariance = "full" if sigma is None else "spherical" if per_state else "diagonal"
+            covariance = "spherical" if per_state else "diagonal"
         if covariance not in ("full", "diagonal", "spherical"):
             raise ValueError(
-                f"covariance is {covariance!r}, but must be 'full', 'diagonal', 'spherical' or 'shared'"
+                f"covariance is {covariance!r}, but must be 'full', 'diagonal', 'spherical' "
+                "or 'shared'"
             )
         if (sigma if covariance == "full" else cov) is not None:
             raise ValueError(
@@ -157,7 +160,7 @@ class MvNormal(VectorFamily):
         return p["sigma"][..., None] if self.covariance == "spherical" else p["sigma"]
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> Key:
         return type(self), self.covariance
 
     def options(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bayes_hmm.data import BadValue, Sequences
 from bayes_hmm.data.values import chunks
-from bayes_hmm.parameters.chains import TRANSITION_ROWS
+from bayes_hmm.parameters.chains import GAPS, TRANSITION_ROWS
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.parameters.regression import LAGS
 from bayes_hmm.structure import ALLOWED, OBSERVED, Structure
@@ -36,7 +36,7 @@ class Dataset:
         data: Sequences,
         *,
         new_groups: bool = False,
-        encoded: tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None] | None = None,
+        encoded: tuple[np.ndarray, np.ndarray | None, np.ndarray | None] | None = None,
     ) -> None:
         self.given = data  # Before any steps are set aside as lags.
         self._numbers: np.ndarray | None = None
@@ -47,23 +47,25 @@ class Dataset:
             y, rows, lagged = encoded
         self.structure, self.data, self.n_steps = structure, data, data.n_steps
         self.inputs = inputs = Inputs(allow_new_groups=new_groups)
-        if (
-            rows is not None
-            and y is not None
-            and (structure.varies or data.known_states is not None)
-        ):
+        if rows is not None and (structure.varies or data.known_states is not None):
             y, rows = y[rows], None
         self.y, self.rows = y, rows
-        if y is not None:
+        self.has_observations = len(y) > 0  # Steps to be simulated have none.
+        if self.has_observations:
             inputs.fixed, per_row = structure.emission.prepare(y)
             (inputs.steps if rows is None else inputs.tables).update({OBSERVED: y, **per_row})
         if lagged is not None:
             inputs.steps[LAGS] = lagged
         if data.known_states is not None:
-            inputs.steps[ALLOWED] = self._allowed()
+            codes = self.state_codes(data.known_states, "The known state")[:, None]
+            inputs.steps[ALLOWED] = (codes == np.arange(structure.k)) | (codes == structure.k)
         for parameter in structure.everything:
             parameter.add_inputs(inputs, data)
         self.transition_rows = inputs.steps.get(TRANSITION_ROWS)
+        if data.times is not None and self.transition_rows is None:
+            raise ValueError(
+                "times= is only for transition=bh.Rates(...); this model takes one move per row"
+            )
 
     @classmethod
     def of_numbers(cls, structure: Structure, data: Sequences) -> "Dataset":
@@ -75,17 +77,14 @@ class Dataset:
 
     def given_numbers(self) -> np.ndarray:
         """The inverse of `of_numbers`."""
-        numbers = (
-            self.structure.emission.numbers(self.given.raw)
-            if self._numbers is None
-            else self._numbers
-        )
-        return np.asarray(numbers, np.float64)
+        if self._numbers is not None:
+            return np.asarray(self._numbers, np.float64)
+        return np.asarray(self.structure.emission.numbers(self.given.raw), np.float64)
 
     def observations(self) -> np.ndarray:
         """One for each step, as integers where they are discrete and complete."""
-        y, family = np.array(self.per_step(), np.float64), self.structure.emission
-        discrete = getattr(family, "component", family).support.discrete
+        y = np.array(self.per_step(), np.float64)
+        discrete = self.structure.emission.support.discrete
         return y.astype(np.int64) if discrete and not np.isnan(y).any() else y
 
     def observed_steps(self) -> np.ndarray:
@@ -97,29 +96,30 @@ class Dataset:
         except BadValue as error:
             raise ValueError(error.at(self.data.locate(error.row), what)) from None
 
-    def _allowed(self) -> np.ndarray:
-        codes = self.state_codes(self.data.known_states, "The known state")[:, None]  # type: ignore[arg-type]
-        return (codes == np.arange(self.structure.k)) | (codes == self.structure.k)
-
     @cached_property
     def observed(self) -> np.ndarray:
         """For each row of `y`, whether anything in it was observed."""
-        missing = np.isnan(self.y)  # type: ignore[arg-type]
+        missing = np.isnan(self.y)
         return ~(missing if missing.ndim == 1 else missing.all(1))
 
     @cached_property
     def n_observed(self) -> int:
         if self.rows is None:
             return int(np.count_nonzero(self.observed))
-        return sum(np.count_nonzero(self.observed[part]) for _, part in chunks(self.rows))
+        return sum(int(np.count_nonzero(self.observed[part])) for _, part in chunks(self.rows))
+
+    @property
+    def n_matrices(self) -> int:
+        """How many transition matrices there are, if they vary: one for each step or each gap."""
+        return self.n_steps if self.transition_rows is None else len(self.inputs.tables[GAPS])
 
     def per_step(self) -> np.ndarray:
         """The observations as numbers, one for each step."""
-        return self.y if self.rows is None else self.y[self.rows]  # type: ignore[index,return-value]
+        return self.y if self.rows is None else self.y[self.rows]
 
     def take(self, steps: np.ndarray, starts: np.ndarray) -> "Dataset":
         y, rows, lagged = self.y, self.rows, self.inputs.steps.get(LAGS)
-        y, rows = (y[steps], None) if rows is None else (y, rows[steps])  # type: ignore[index]
+        y, rows = (y[steps], None) if rows is None else (y, rows[steps])
         encoded = y, rows, None if lagged is None else lagged[steps]
         return Dataset(self.structure, self.data.take(steps, starts), encoded=encoded)
 

@@ -9,12 +9,15 @@ import numpy as np
 from bayes_hmm.core.ops import GRADIENT, Form, Forward, WalkBack
 from bayes_hmm.inference.dataset import Dataset, Piece
 from bayes_hmm.parallel import ordered_map
+from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.programs import Arrays
+from bayes_hmm.structure import check_count
 
 # Sizes of pieces, in steps times states.
 CACHED = 1 << 18  # Working arrays stay in the processor's cache.
 TWO_WAY = 1 << 23  # Beyond this, saving memory is worth a second forward pass.
 SPARSE = 1 << 25  # Cutting a chain with zeros costs a pass in logs, so is put off longer.
+TABLE_USES = 8  # Each piece reworks the lookup tables, so it is this many times their size.
 BACKENDS = (None, "numba", "jax")
 
 type Results = dict[str, np.ndarray]
@@ -39,16 +42,11 @@ def call(op: Any, arrays: list, backend: str | None) -> list[np.ndarray]:
 
 def form_of(dataset: Dataset) -> Form:
     structure = dataset.structure
-    moves = (
-        "kk"
-        if not structure.transition.varies
-        else "tkk"
-        if dataset.transition_rows is None
-        else "akk"
-    )
-    return Form(
-        "nk" if structure.initial.varies else "k", moves, "tk" if dataset.rows is None else "mk"
-    )
+    initial = "nk" if structure.initial.varies else "k"
+    moves = "kk"
+    if structure.transition.varies:
+        moves = "tkk" if dataset.transition_rows is None else "akk"
+    return Form(initial, moves, "tk" if dataset.rows is None else "mk")
 
 
 class Engine:
@@ -61,6 +59,7 @@ class Engine:
         self.structure = structure = dataset.structure
         self.form = form = form_of(dataset)
         self._zeros = np.zeros(structure.k)
+        self._width = structure.k**2 if form.transition == "tkk" else structure.k  # Of one step.
         # What does not vary with the piece is computed once.
         inputs = dataset.inputs
         self._initial = structure.array(structure.initial, values, inputs)
@@ -70,24 +69,26 @@ class Engine:
         if dataset.rows is not None:
             self._table = structure.log_emission_array(values, inputs.fixed, inputs.tables)
 
+    def _matrices(self, inputs: Inputs) -> np.ndarray:
+        if self._moves is not None:
+            return self._moves
+        return self.structure.array(self.structure.transition, self.values, inputs)
+
     def arrays(self, piece: Piece, before: Any = None, after: Any = None) -> list:
         """The inputs of the core's ops for one piece."""
         dataset, structure = self.dataset, self.structure
-        inputs, steps = (
-            dataset.inputs_of(piece),
-            slice(piece.start, piece.stop + (not piece.closes)),
-        )
+        inputs = dataset.inputs_of(piece)
+        steps = slice(piece.start, piece.stop + (not piece.closes))
         initial = self._initial if self._initial.ndim == 1 else self._initial[piece.sequences]
-        moves = self._moves
-        if moves is None:
-            moves = structure.array(structure.transition, self.values, inputs)
+        moves = self._matrices(inputs)
         rows = [] if dataset.transition_rows is None else [dataset.transition_rows[steps]]
-        if (emission := self._table) is not None:
-            rows.append(dataset.rows[steps])  # type: ignore[index]
+        if self._table is not None and dataset.rows is not None:
+            emission = self._table
+            rows.append(dataset.rows[steps])
             if not piece.closes:
                 rows[-1] = rows[-1].astype(np.uint32)
-                rows[-1][-1] = len(emission) - 1
-        elif dataset.y is None:
+                rows[-1][-1] = len(emission) - 1  # The table's row for a gap.
+        elif not dataset.has_observations:
             emission = np.zeros((steps.stop - steps.start, structure.k))
         else:
             emission = structure.log_emission_array(self.values, inputs.fixed, inputs.long())
@@ -104,10 +105,9 @@ class Engine:
         ]
 
     def _runs(self, two_way: bool) -> list[list[Piece]]:
-        k = self.structure.k
-        width = k * k if self.form.transition == "tkk" else k
+        width = self._width
         tables = sum(x.size for x in (self._moves, self._table) if x is not None)
-        batch = max(TWO_WAY if self.backend == "jax" else CACHED, 8 * tables) // width + 1
+        batch = max(TWO_WAY if self.backend == "jax" else CACHED, TABLE_USES * tables) // width + 1
         if self.dataset.n_steps <= batch:
             return self.dataset.runs(batch, batch, batch)
         if self._moves is not None and self._moves.ndim == 2 and self._moves.min() < 1e-60:
@@ -150,9 +150,9 @@ class Engine:
                 after = np.where(np.arange(self.structure.k) == results["path"][0], 0.0, -np.inf)
             else:
                 results = self._pass((*wanted, "backward_message"), semiring, arrays, True)
+                emission, rows = arrays[2], arrays[-1]
                 after = (
-                    results["backward_message"]
-                    + arrays[2][0 if self._table is None else arrays[-1][0]]
+                    results["backward_message"] + emission[0 if self._table is None else rows[0]]
                 )
                 after -= after.max() if after.max() > -np.inf else 0.0
             yield piece, before, results
@@ -163,20 +163,20 @@ class Engine:
         take: Callable[[Piece, Results], Any],
         semiring: str = "scaled",
     ) -> tuple[float, list]:
-        """Hand each piece's results to `take`; return the log-likelihood and the sum of its replies."""
+        """Hand each piece's results to `take`; return the log-likelihood and its summed replies."""
         two_way = bool({"smoothed", "held_out", "grad_emission", "path"}.intersection(wanted))
         walk = self._backwards if two_way else self._forwards
 
         def work(run: list[Piece]) -> list:
-            total = None
+            total: list = []
             for piece, _, results in walk(run, wanted, semiring):
                 total = _added(total, [results["log_likelihood"], *(take(piece, results) or ())])
-            return total  # type: ignore[return-value]
+            return total
 
-        total: Any = None
+        total: list = []
         for sums in ordered_map(work, self._runs(two_way)):
             total = _added(total, sums)
-        if total[0] != total[0] or total[0] == np.inf:
+        if not total[0] < np.inf:  # NaN or inf.
             raise FloatingPointError(
                 "The density is not finite for these parameters and observations"
             )
@@ -186,22 +186,10 @@ class Engine:
         return self._visit(GRADIENT[:1], lambda piece, results: None)[0]
 
     def rows(self, name: str, *, possible: bool = True) -> tuple[float, np.ndarray]:
-        """The log-likelihood, or the best path's log probability, and a result with a row per step."""
-        n_steps, found = self.dataset.n_steps, []
-        if n_steps * self.structure.k > min(CACHED, TWO_WAY):
-            shape = (n_steps,) if name in ("increments", "path") else (n_steps, self.structure.k)
-            # Past the size at which pieces begin, a long path is kept in the fewest bytes.
-            small = name == "path" and n_steps > SPARSE
-            found.append(
-                np.empty(
-                    shape,
-                    np.min_scalar_type(-self.structure.k)
-                    if small
-                    else np.int64
-                    if name == "path"
-                    else float,
-                )
-            )
+        """The log-likelihood (or the best path's) and a result with a row for each step."""
+        n_steps = self.dataset.n_steps
+        # A single piece's result is used as it is, so small calls allocate nothing here.
+        found = [self._empty_rows(name)] if n_steps * self._width > CACHED else []
 
         def take(piece: Piece, results: Results) -> None:
             if piece.stop - piece.start == n_steps:
@@ -215,6 +203,12 @@ class Engine:
         if possible and total == -np.inf:
             raise self.impossible()
         return total, found[0]
+
+    def _empty_rows(self, name: str) -> np.ndarray:
+        n_steps, k = self.dataset.n_steps, self.structure.k
+        if name == "path":  # A very long path is kept in the fewest bytes.
+            return np.empty(n_steps, np.min_scalar_type(-k) if n_steps > SPARSE else np.int64)
+        return np.empty(n_steps if name == "increments" else (n_steps, k))
 
     def per_sequence(self) -> np.ndarray:
         return np.add.reduceat(self.rows("increments", possible=False)[1], self.dataset.data.starts)
@@ -230,58 +224,51 @@ class Engine:
     def expected_counts(self) -> tuple[float, list[np.ndarray]]:
         """The E-step: the gradient with respect to the logs of the three tensors."""
         dataset, k, form = self.dataset, self.structure.k, self.form
-        shapes = {0: self._initial.shape} if form.initial == "nk" else {}
+        # Counts with a row for each sequence or step are put in place; the others are summed.
+        shapes: dict[str, tuple] = {}
+        if form.initial == "nk":
+            shapes["grad_initial"] = self._initial.shape
         if form.transition == "tkk":
-            shapes[1] = (dataset.n_steps, k, k)
+            shapes["grad_transition"] = (dataset.n_steps, k, k)
         if form.emission == "tk":
-            shapes[2] = (dataset.n_steps, k)
-        placed: dict[int, np.ndarray] = {}
-        if dataset.n_steps * k * (k if 1 in shapes else 1) > CACHED:
-            placed = {number: np.zeros(shape) for number, shape in shapes.items()}
+            shapes["grad_emission"] = (dataset.n_steps, k)
+        placed: Results = {}
+        if dataset.n_steps * self._width > CACHED:
+            placed = {name: np.zeros(shape) for name, shape in shapes.items()}
 
         def take(piece: Piece, results: Results) -> list:
-            counts = [results[name] for name in GRADIENT[1:]]
-            counts[0] = counts[0] * piece.opens
-            if piece.stop - piece.start == dataset.n_steps:
-                placed.update({number: counts[number] for number in shapes})
-                return [0.0 if number in shapes else x for number, x in enumerate(counts)]
-            if 0 in shapes:
-                placed[0][piece.sequences] += counts[0]
-            if 1 in shapes:
-                placed[1][piece.start : piece.start + len(counts[1])] += counts[1]
-            if 2 in shapes:
-                placed[2][piece.start : piece.stop] = counts[2][: piece.stop - piece.start]
-            return [0.0 if number in shapes else x for number, x in enumerate(counts)]
+            results["grad_initial"] = results["grad_initial"] * piece.opens
+            length = piece.stop - piece.start
+            for name in shapes:
+                counts = results[name]
+                if length == dataset.n_steps:
+                    placed[name] = counts
+                elif name == "grad_initial":
+                    placed[name][piece.sequences] += counts
+                elif name == "grad_transition":  # Includes the move into the next piece.
+                    placed[name][piece.start : piece.start + len(counts)] += counts
+                else:
+                    placed[name][piece.start : piece.stop] = counts[:length]
+            return [0.0 if name in shapes else results[name] for name in GRADIENT[1:]]
 
         total, sums = self._visit(GRADIENT, take)
-        first, moves, emission = (placed.get(number, x) for number, x in enumerate(sums))
-        matrices = self._moves
-        if matrices is None:
-            matrices = self.structure.array(self.structure.transition, self.values, dataset.inputs)
-        return total, [first * self._initial, moves * matrices, emission]
+        first, moves, emission = (
+            placed.get(name, x) for name, x in zip(GRADIENT[1:], sums, strict=True)
+        )
+        if self._table is not None:
+            emission[-1] = 0.0  # Gaps, and the steps that pieces share, inform no emission.
+        return total, [first * self._initial, moves * self._matrices(dataset.inputs), emission]
 
     def sample_paths(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         """``(draws, steps)``, by walking back along the filter with Gumbel noise."""
-        scores = self.rows("log_filtered")[1]
-        inputs, structure = self.dataset.inputs, self.structure
-        moves = (
-            self._moves
-            if self._moves is not None
-            else structure.array(structure.transition, self.values, inputs)
-        )
+        check_count("draws", draws)
+        scores, starts = self.rows("log_filtered")[1], self.dataset.data.starts
+        moves, zeros = self._matrices(self.dataset.inputs), self._zeros
         rows = [] if self.dataset.transition_rows is None else [self.dataset.transition_rows]
         op = WalkBack(Form("k", self.form.transition))
         paths = np.empty((draws, len(scores)), np.int64)
         for path in paths:
-            arrays = [
-                self._zeros,
-                moves,
-                scores + gumbel(rng, scores.shape),
-                self.dataset.data.starts,
-                self._zeros,
-                self._zeros,
-                *rows,
-            ]
+            arrays = [zeros, moves, scores + gumbel(rng, scores.shape), starts, zeros, zeros, *rows]
             path[:] = call(op, arrays, self.backend)[0]
         return paths
 
@@ -293,5 +280,5 @@ def gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return np.negative(np.log(noise, out=noise), out=noise)
 
 
-def _added(total: list | None, more: list) -> list:
-    return more if total is None else [a + b for a, b in zip(total, more, strict=True)]
+def _added(total: list, more: list) -> list:
+    return [a + b for a, b in zip(total, more, strict=True)] if total else more

@@ -1,6 +1,7 @@
 """Predict the steps after the end of each sequence."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_hmm.data import Sequences, read
+from bayes_hmm.data import Raw, Sequences, read
 from bayes_hmm.inference import simulation
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
 from bayes_hmm.parameters.parameter import Inputs
-from bayes_hmm.parameters.regression import LAGS
+from bayes_hmm.parameters.regression import LAGS, Linear
 from bayes_hmm.programs import Arrays
+from bayes_hmm.structure import Structure, check_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,119 +63,125 @@ def forecast(
     future_times: Any,
 ) -> Any:
     """Average over several models, sharing the draws among them."""
-    for name, count in [("steps", steps), ("draws", draws)]:
-        if not isinstance(count, int | np.integer) or count < 1:
-            raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}")
+    check_count("steps", steps)
+    check_count("draws", draws)
     dataset = engine_for(0).dataset
     data, structure = dataset.data, dataset.structure
     future = _future(dataset, steps, future_covariates, future_times)
-    n, k, ends = len(data.starts), structure.k, data.starts + data.lengths - 1
-    history = None
-    if structure.lags:
-        last = dataset.per_step()[ends].reshape(n, -1)
-        history = np.column_stack([last, dataset.inputs.steps[LAGS][ends, : -last.shape[1]]])
-        if np.isnan(history).any():
-            raise ValueError("The last observation is missing, but the forecast regresses on it")
-
-    each = -(-draws // n_models)
-    ahead = np.arange(future.n_steps) % (steps + 1) > 0
-    tiled = np.tile(np.flatnonzero(ahead), each)
+    n, each = len(data.starts), math.ceil(draws / n_models)
+    coming = np.delete(np.arange(future.n_steps), future.data.starts)
+    tiled = np.tile(coming, each)
     paths = _tiled(future, tiled, steps)
-    histories = None if history is None else np.tile(history, (each, 1))
-    laws, means, observations, states = 0.0, 0.0, [], []
+    histories = np.tile(_history(dataset), (each, 1)) if structure.lags else None
+
+    laws, means, observations, states = [], [], [], []
     for engine in map(engine_for, range(n_models)):
-        values = engine.values
-        chain = simulation.chain_of(future, values)
-        law = engine.rows("filtered")[1][ends]
-        by_step = np.empty((n, steps, k))
-        for step in range(steps):
-            rows = future.data.starts + step + 1
-            by_step[:, step] = law = (law[:, None] @ chain.into(rows))[:, 0]
+        chain = simulation.chain_of(future, engine.values)
+        law = _state_laws(engine, chain, future.data.starts, steps)
         rows = None if chain.rows is None else chain.rows[tiled]
-        onwards = simulation.Chain(np.tile(by_step[:, 0], (each, 1)), chain.moves, rows)
-        states.append(simulation.draw_states(onwards, paths.data.starts, len(tiled), rng))
-        observations.append(simulation.draw_observations(paths, values, states[-1], rng, histories))
-        laws = laws + by_step / n_models
-        means = (
-            means
-            + _mean(paths, values, by_step, observations[-1], states[-1], histories) / n_models
-        )
+        onwards = simulation.Chain(np.tile(law[:, 0], (each, 1)), chain.moves, rows)
+        path = simulation.draw_states(onwards, paths.data.starts, len(tiled), rng)
+        drawn = simulation.draw_observations(paths, engine.values, path, rng, histories)
+        laws.append(law)
+        means.append(_mean(paths, engine.values, law, drawn, path, histories))
+        observations.append(drawn)
+        states.append(path)
 
     kept = np.linspace(0, each * n_models - 1, draws).astype(int)
-    drawn = np.concatenate(observations)
-    if np.isnan(means).all() and not hasattr(structure.emission, "kappa") and drawn.ndim == 1:
-        means = drawn.reshape(-1, n, steps).mean(0)  # PyMC knows no formula for this family.
-    drawn = np.asarray(structure.emission.decode(drawn))
+    drawn = np.asarray(structure.emission.decode(np.concatenate(observations)))
     drawn = drawn.reshape(-1, n, steps, *drawn.shape[1:])[kept]
     labels = structure.states.decode(np.concatenate(states).reshape(-1, n, steps)[kept])
     results = []
-    for i in range(n):
-        law, mean = laws[i], means[i]  # type: ignore[index]
+    for i, (law, mean) in enumerate(zip(np.mean(laws, 0), np.mean(means, 0), strict=True)):
         if data.index:
-            index = pd.RangeIndex(1, steps + 1, name="steps_ahead")
-            law = pd.DataFrame(law, index, structure.states.listed())
-            if mean.ndim == 1:
-                mean = pd.Series(mean, index, name="mean")
-            else:
-                family = structure.emission
-                mean = pd.DataFrame(
-                    mean, index, family.column_names() if family.ndim else family.symbols
-                )
+            law, mean = _labelled(structure, law, mean)
         results.append(Forecast(law, mean, drawn[:, i], labels[:, i]))
     if data.names is not None:
         return dict(zip(data.names, results, strict=True))
     return results[0] if data.container == "one" and n == 1 else results
 
 
+def _history(dataset: Dataset) -> np.ndarray:
+    """The lag terms of the step after each sequence's last."""
+    ends = dataset.data.ends
+    last = dataset.per_step()[ends].reshape(len(ends), -1)
+    if np.isnan(last).any():
+        raise ValueError("The last observation is missing, but the forecast regresses on it")
+    return np.column_stack([last, dataset.inputs.steps[LAGS][ends, : -last.shape[1]]])
+
+
+def _state_laws(
+    engine: Engine, chain: simulation.Chain, starts: np.ndarray, steps: int
+) -> np.ndarray:
+    """``(sequences, steps, K)``: the filter's last row, moved on a step at a time."""
+    laws = [engine.rows("filtered")[1][engine.dataset.data.ends]]
+    for step in range(1, steps + 1):
+        laws.append((laws[-1][:, None] @ chain.into(starts + step))[:, 0])
+    return np.stack(laws[1:], axis=1)
+
+
+def _labelled(structure: Structure, law: np.ndarray, mean: np.ndarray) -> tuple[Any, Any]:
+    index, family = pd.RangeIndex(1, len(law) + 1, name="steps_ahead"), structure.emission
+    probabilities = pd.DataFrame(law, index, structure.states.listed())
+    if mean.ndim == 1:
+        return probabilities, pd.Series(mean, index, name="mean")
+    columns = family.column_names() if family.ndim else list(family.symbols)
+    return probabilities, pd.DataFrame(mean, index, columns)
+
+
 def _future(dataset: Dataset, steps: int, covariates: Any, times: Any) -> Dataset:
     """Each sequence's last step, which the next gap is measured from, and the steps to come."""
-    data, structure = dataset.data, dataset.structure
-    n, ends = len(data.starts), data.starts + data.lengths - 1
-    shape = (
-        [simulation.blank(steps)] * n
-        if isinstance(covariates, list) or (n > 1 and isinstance(times, list) and np.ndim(times[0]))
-        else simulation.blank(n * steps)
-    )
-    needs = [
-        x.formula.columns
-        for x in (structure.transition, *structure.parameters.values())
-        if hasattr(x, "formula")
-    ]
-    if covariates is None and any(needs):
+    data, structure, n = dataset.data, dataset.structure, len(dataset.data.starts)
+    per_step = (structure.transition, *structure.parameters.values())
+    if covariates is None and any(isinstance(x, Linear) and x.formula.columns for x in per_step):
         raise ValueError(
             f"This model needs future_covariates=, with {steps} rows for each sequence"
         )
     if times is None and dataset.transition_rows is not None:
         raise ValueError(f"This model needs future_times=, with {steps} times for each sequence")
-    coming = read(shape, 0, covariates=covariates, times=times)
-    order = np.insert(n + np.arange(n * steps).reshape(n, steps), 0, np.arange(n), axis=1).ravel()
+    try:
+        coming = read([simulation.blank(steps)] * n, 0, covariates=covariates, times=times)
+    except ValueError as error:
+        raise ValueError(
+            f"future_covariates and future_times are read as {steps} rows for each of {n} "
+            f"sequence(s), as if y were that long: {error}"
+        ) from None
+    coming = coming.take(_by_group(data, coming, steps), coming.starts)
+
+    order = np.column_stack([np.arange(n), n + np.arange(n * steps).reshape(n, steps)]).ravel()
     joined = Sequences(
-        coming.raw._replace(values=simulation.blank(len(order))),
-        (steps + 1) * np.arange(n),
-        names=data.names,
+        Raw(simulation.blank(len(order))), (steps + 1) * np.arange(n), names=data.names
     )
     if data.covariates is not None:
-        last = data.covariates.iloc[ends]
-        later = (
-            last.iloc[np.repeat(np.arange(n), steps)] if covariates is None else coming.covariates
-        )
+        last = data.covariates.iloc[data.ends]
+        later = last.iloc[np.arange(n).repeat(steps)] if covariates is None else coming.covariates
         joined.covariates = pd.concat([last, later]).iloc[order].reset_index(drop=True)
     if data.times is not None and coming.times is not None:
-        joined.times = np.concatenate([data.times[ends], coming.times])[order]
+        joined.times = np.concatenate([data.times[data.ends], coming.times])[order]
     future = simulation.unobserved(structure, joined, new_groups=dataset.inputs.allow_new_groups)
-    if future.inputs.new_groups.keys() - dataset.inputs.new_groups.keys() or any(
-        n > dataset.inputs.new_groups[name] for name, n in future.inputs.new_groups.items()
-    ):
-        raise ValueError("future_covariates has a group that is neither in the model nor in y")
+    for name, count in future.inputs.new_groups.items():
+        if count > dataset.inputs.new_groups.get(name, 0):
+            raise ValueError("future_covariates has a group that is neither in the model nor in y")
     return future
+
+
+def _by_group(data: Sequences, coming: Sequences, steps: int) -> np.ndarray:
+    """The coming rows, sequence by sequence. They say whose they are if they have that column."""
+    if data.names is None or data.covariates is None or coming.covariates is None:
+        return np.arange(coming.n_steps)
+    for column in data.covariates.columns.intersection(coming.covariates.columns):
+        if data.covariates[column].iloc[data.ends].tolist() == data.names.tolist():
+            owners = data.names.get_indexer(coming.covariates[column])
+            if (owners < 0).any() or (np.bincount(owners) != steps).any():
+                raise ValueError(f"future_covariates must have {steps} rows for each {column!r}")
+            return owners.argsort(kind="stable")
+    return np.arange(coming.n_steps)
 
 
 def _tiled(future: Dataset, rows: np.ndarray, steps: int) -> Dataset:
     """The coming steps, once for each simulated path."""
     paths = copy.copy(future)
-    paths.data = Sequences(
-        future.data.raw._replace(values=simulation.blank(len(rows))), np.arange(0, len(rows), steps)
-    )
+    paths.data = Sequences(Raw(simulation.blank(len(rows))), np.arange(0, len(rows), steps))
     paths.inputs = Inputs({name: x[rows] for name, x in future.inputs.steps.items()})
     return paths
 
@@ -208,8 +216,8 @@ def _mean(
         weights = weights.reshape(-1, k)
     try:
         means = structure.emission.mean(structure.emission_arrays(values, inputs))
-    except NotImplementedError:
-        return np.full((n, steps, *drawn.shape[1:]), np.nan)
+    except NotImplementedError:  # PyMC knows no formula for this family.
+        return drawn.reshape(-1, n, steps, *drawn.shape[1:]).mean(0)
     expected = np.einsum(
         "tk,tk...->t...", weights, np.broadcast_to(means, (len(weights), *means.shape[1:]))
     )

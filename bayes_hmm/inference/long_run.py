@@ -9,14 +9,15 @@ from bayes_hmm.data import read
 from bayes_hmm.inference.simulation import blank
 from bayes_hmm.parameters.chains import Generator, stationary_law
 from bayes_hmm.parameters.parameter import Inputs
+from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import Structure
 
 
 def inputs_at(structure: Structure, covariates: Any) -> Inputs:
-    """The inputs of the transitions at each row of `covariates`; a typical group if none is named."""
+    """The transitions' inputs at each row of `covariates`; a typical group if none is named."""
     inputs, transition = Inputs(allow_new_groups=True), structure.transition
-    if hasattr(transition, "formula"):
+    if isinstance(transition, Linear):
         if covariates is None:
             raise ValueError("The transitions depend on covariates, so pass covariates=")
         frame = pd.DataFrame(covariates)

@@ -28,15 +28,13 @@ def path_terms(dataset: Dataset, values: Arrays, path: np.ndarray) -> np.ndarray
     chances[starts] = first[np.arange(len(starts)), path[starts]]
     with np.errstate(divide="ignore"):
         terms = np.log(chances)
-    return (
-        terms
-        if dataset.y is None
-        else terms + log_emissions(dataset, values)[np.arange(len(path)), path]
-    )
+    if dataset.has_observations:
+        terms += log_emissions(dataset, values)[np.arange(len(path)), path]
+    return terms
 
 
 def leave_one_out(engine: Engine) -> np.ndarray:
-    """``log p(y_t | every other y)``: the forward and backward messages, without step t's emission."""
+    """``log p(y_t | every other y)``, from the messages that leave out step t's emission."""
     arrays = {
         "held_out": engine.rows("held_out")[1],
         "emission": log_emissions(engine.dataset, engine.values),

@@ -23,13 +23,13 @@ class Chain(NamedTuple):
     moves: np.ndarray  # (K, K), or a table of them
     rows: np.ndarray | None  # The table's row that leads into each step.
 
-    def into(self, step: int) -> np.ndarray:
+    def into(self, step: int | np.ndarray) -> np.ndarray:
         return self.moves if self.rows is None else self.moves[self.rows[step]]
 
 
 def unobserved(structure: Structure, data: Sequences, *, new_groups: bool = False) -> Dataset:
     """Steps with covariates and times, but no observations."""
-    return Dataset(structure, data, new_groups=new_groups, encoded=(None, None, None))
+    return Dataset(structure, data, new_groups=new_groups, encoded=(np.empty(0), None, None))
 
 
 def blank(n_steps: int) -> np.ndarray:
@@ -70,9 +70,8 @@ def draw_states(
         arrays = [zeros, transposed, scores, (stop - ends)[::-1], zeros, zeros]
         if chain.rows is not None:
             arrays.append(np.roll(chain.rows[start:stop][::-1], 1))
-        states[start:stop] = call(_WALKS["kk" if chain.rows is None else "akk"], arrays, None)[0][
-            ::-1
-        ]
+        walk = _WALKS["kk" if chain.rows is None else "akk"]
+        states[start:stop] = call(walk, arrays, None)[0][::-1]
     return states
 
 
@@ -83,23 +82,22 @@ def draw_observations(
     rng: np.random.Generator,
     history: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Draw given `states`. With lags, each draw is fed back; `history` is (sequences, lag terms)."""
+    """Draw given `states`, feeding back any lags from `history`, (sequences, lag terms), on."""
     structure, inputs = dataset.structure, dataset.inputs
     if not structure.lags:
         return structure.emission.draw(structure.emission_arrays(values, inputs), states, rng)
     starts, lengths = dataset.data.starts, dataset.data.lengths
     lagged = np.array(history, np.float64)
-    width, observations = lagged.shape[1] // structure.lags, None
+    width, visited, draws = lagged.shape[1] // structure.lags, [], []
     for step in range(lengths.max()):
         alive = np.flatnonzero(lengths > step)
         rows = starts[alive] + step
         now = Inputs({name: x[rows] for name, x in inputs.steps.items()} | {LAGS: lagged[alive]})
         drawn = structure.emission.draw(structure.emission_arrays(values, now), states[rows], rng)
-        if observations is None:
-            observations = np.empty((len(states), *drawn.shape[1:]), drawn.dtype)
-        observations[rows] = drawn
+        visited.append(rows)
+        draws.append(drawn)
         lagged[alive] = np.column_stack([drawn, lagged[alive, :-width]])
-    return observations  # type: ignore[return-value]
+    return np.concatenate(draws)[np.concatenate(visited).argsort()]
 
 
 def simulate(

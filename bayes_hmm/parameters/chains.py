@@ -19,7 +19,7 @@ from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.specs import Rates, is_prior
 from bayes_hmm.programs import Arrays, Symbols
 
-TRANSITION_ROWS = "transition:rows"
+GAPS, TRANSITION_ROWS = "transition:gaps", "transition:rows"
 _FASTEST = 256  # Moves per typical gap, beyond which a learned rate cannot be told from infinity.
 
 
@@ -108,18 +108,15 @@ class Generator(Parameter):
 
     def add_inputs(self, inputs: Inputs, data: Sequences) -> None:
         gaps, rows = np.unique(self.gaps(data), return_inverse=True)
-        inputs.tables["transition:gaps"], inputs.steps[TRANSITION_ROWS] = (
-            gaps,
-            rows.astype(np.uint32),
-        )
+        inputs.tables[GAPS], inputs.steps[TRANSITION_ROWS] = gaps, rows.astype(np.uint32)
         fastest = np.nan_to_num(self.variable.known, nan=_FASTEST / self.gap).sum(1).max()
-        # Its length sets how many squarings are compiled in; in steps of 8, so that it rarely changes.
+        # This many squarings are compiled in: a multiple of 8, so that it rarely changes.
         squarings = 8 * math.ceil(math.log2(max(fastest * gaps[-1], 2**16)) / 8)
         inputs.fixed["transition:squarings"] = np.arange(squarings, dtype=np.float64)
 
     def tensor(self, symbols: Symbols) -> TensorVariable:
         """Uniformise, then square: no term is negative, so zeros and tiny entries are exact."""
-        rates, gaps, eye = symbols["rates"], symbols["transition:gaps"], np.eye(self.k)
+        rates, gaps, eye = symbols["rates"], symbols[GAPS], np.eye(self.k)
         levels = symbols["transition:squarings"]
         leaving = rates.sum(1)
         clock = disconnected_grad(pt.maximum(leaving.max(), 1e-300))

@@ -1,6 +1,7 @@
 """Covariance matrices."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from bayes_hmm.parameters.variables import FLOOR, Constrained, Variable
-from bayes_hmm.programs import Symbols, stabilised
+from bayes_hmm.parameters.variables import Constrained, Variable
+from bayes_hmm.programs import Symbols
 
-_LEAST_CORRELATION_EIGENVALUE = 1e-9
+# The least variance in any direction, relative to the data's. It is above a single scale's
+# floor, because a Cholesky factor loses as many digits as the matrix has condition.
+_LEAST_VARIANCE, _WORST_CONDITION = 1e-8, 1e13
 
 
 class Covariance(Variable):
@@ -69,7 +72,7 @@ class Covariance(Variable):
 
     def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
         if self.prior is not None:
-            return stabilised(pm.logp(self.prior, value), value).sum()
+            return self.given_log_prior(value).sum()
         # With d + 1 degrees of freedom the Wishart density has no determinant, only this trace.
         return -(self.d + 1) / 2 * (value * np.eye(self.d) / c["variance"]).sum()
 
@@ -79,18 +82,21 @@ class Covariance(Variable):
         )
         return self.resized_prior(default if self.prior is None else self.prior)
 
-    def _spectrum(self, value: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The scales, held above the floor, and the eigensystem of the correlations."""
-        least = np.square(FLOOR * np.asarray(self.typical.grain))
-        sd = np.sqrt(np.maximum(np.diagonal(value, axis1=-2, axis2=-1), least))
-        scales = sd[..., :, None] * sd[..., None, :]
-        return scales, *np.linalg.eigh(np.where(np.eye(self.d), 1.0, value / scales))
+    @cached_property
+    def _units(self) -> np.ndarray:
+        grain = np.broadcast_to(self.typical.grain, self.d)
+        return np.outer(grain, grain)
+
+    @staticmethod
+    def _floor(spectrum: np.ndarray) -> np.ndarray:
+        return np.maximum(_LEAST_VARIANCE, spectrum[..., -1:] / _WORST_CONDITION)
 
     def _regularised(self, value: np.ndarray) -> np.ndarray:
-        scales, spectrum, vectors = self._spectrum(value)
-        spectrum = np.maximum(spectrum, _LEAST_CORRELATION_EIGENVALUE)
-        rebuilt = scales * ((vectors * spectrum[..., None, :]) @ vectors.mT)
-        return (rebuilt + rebuilt.mT) / 2
+        """The most likely matrix above the floor. The floor is fixed, so EM still never falls."""
+        spectrum, vectors = np.linalg.eigh(value / self._units)
+        lift = np.maximum(self._floor(spectrum) - spectrum, 0.0)
+        lifted = value + self._units * ((vectors * lift[..., None, :]) @ vectors.mT)
+        return (lifted + lifted.mT) / 2
 
     def estimate(self, top: Any, bottom: Any, current: np.ndarray, then: Callable) -> np.ndarray:
         if top.ndim > len(self.shape):
@@ -102,7 +108,7 @@ class Covariance(Variable):
     def start(self, guess: Any) -> np.ndarray:
         guess = np.where(np.isfinite(guess), guess, self.typical.value)
         guess = guess.mean(0) if guess.ndim > len(self.shape) else guess
-        guess = np.broadcast_to(guess + 1e-8 * self.typical.value, self.shape)
+        guess = np.broadcast_to(guess, self.shape)
         return np.where(self.free, self._regularised(guess), self.known)
 
     def bounds(self, anchor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -111,7 +117,5 @@ class Covariance(Variable):
         return -reach, reach
 
     def collapsed(self, value: np.ndarray) -> np.ndarray:
-        least = np.square(2 * FLOOR * np.asarray(self.typical.grain))
-        narrow = (np.diagonal(value, axis1=-2, axis2=-1) <= least).any(-1)
-        flat = self._spectrum(value)[1][..., 0] <= 4 * _LEAST_CORRELATION_EIGENVALUE
-        return self.free & (narrow | flat)[..., None, None]
+        spectrum = np.linalg.eigvalsh(value / self._units)
+        return self.free & (spectrum[..., :1] <= 4 * self._floor(spectrum))[..., None]

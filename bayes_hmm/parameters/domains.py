@@ -79,6 +79,11 @@ class Angle(Domain):
 
     width = 1.5
 
+    @staticmethod
+    def wrapped(x: np.ndarray) -> np.ndarray:
+        """The same directions, from -pi to pi."""
+        return np.where(abs(x) > np.pi, (x + np.pi) % (2 * np.pi) - np.pi, x)
+
     def prior(self, centre: Any, unit: Any) -> TensorVariable:
         return pm.Uniform.dist(centre - np.pi, centre + np.pi)
 
@@ -129,6 +134,13 @@ class Scale(Positive):
 
 class Concentration(Positive):
     """A positive number that grows without limit as a state narrows; held below a ceiling."""
+
+
+class Shape(Positive):
+    """A positive number at whose infinity the family becomes a simpler one.
+
+    Estimates stop at a million, past which densities lose their digits to cancellation.
+    """
 
 
 class Count(Domain):

@@ -38,12 +38,14 @@ class Entries(Variable):
 
     @cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """The range of estimates that keeps the likelihood bounded."""
+        """The range of estimates that keeps the likelihood bounded and accurate."""
         low, high = -np.inf, np.inf
         if isinstance(self.domain, domains.Scale):
             low = FLOOR * self.typical.grain
         elif isinstance(self.domain, domains.Concentration):
             high = FLOOR**-2
+        elif isinstance(self.domain, domains.Shape):
+            high = 1e6
         return self._spread(low), self._spread(high)
 
     @cached_property
@@ -51,24 +53,12 @@ class Entries(Variable):
         """The bounds of a prior that is narrower than the domain."""
         if self.prior is None:
             return None
-        transform = _default_transform(self.prior.owner.op, self.prior)
-        low, high = {"log": (0.0, None), "logodds": (0.0, 1.0)}.get(
-            getattr(transform, "name", ""), (None, None)
-        )
-        if isinstance(transform, IntervalTransform):
-            low, high = transform.args_fn(*self.prior.owner.inputs)
-        low, high = (
-            self._spread(default if x is None else pt.as_tensor(x).eval(mode="FAST_COMPILE"))
-            for x, default in [(low, -np.inf), (high, np.inf)]
-        )
-        bounded = isinstance(self.domain, domains.Positive | domains.Probability)
-        own = (
-            0.0 if bounded else -np.inf,
-            1.0 if isinstance(self.domain, domains.Probability) else np.inf,
-        )
-        if (low <= own[0]).all() and (high >= own[1]).all():
+        low, high = map(self._spread, _range_of(self.prior))
+        least = 0.0 if isinstance(self.domain, domains.Positive | domains.Probability) else -np.inf
+        most = 1.0 if isinstance(self.domain, domains.Probability) else np.inf
+        if (low <= least).all() and (high >= most).all():
             return None
-        return np.maximum(low, own[0]), np.minimum(high, own[1])
+        return np.maximum(low, least), np.minimum(high, most)
 
     def constants(self, anchor: np.ndarray) -> dict[str, np.ndarray]:
         counted = np.zeros(self.shape, bool)
@@ -95,13 +85,9 @@ class Entries(Variable):
         low, high = (np.isfinite(x).all() for x in self.support or (0.0, 0.0))
         if low and high:
             return domains.Probability(), c["low"], c["high"] - c["low"], 0.0, 1.0
-        return (
-            domains.Positive(),
-            c["low" if low else "high"],
-            c["unit"] * (1 if low else -1),
-            0.0,
-            1.0,
-        )
+        if low:
+            return domains.Positive(), c["low"], c["unit"], 0.0, 1.0
+        return domains.Positive(), c["high"], -c["unit"], 0.0, 1.0
 
     def constrain(self, theta: TensorVariable, c: Symbols) -> Constrained:
         domain, shift, scale, centre, unit = self._link(c)
@@ -130,15 +116,13 @@ class Entries(Variable):
 
     def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
         if self.prior is None:
-            prior, value = self.default_prior(c), self.finish(value, c, -1)
+            value = self.finish(value, c, -1)
+            density = stabilised(pm.logp(self.default_prior(c), value), value)
         else:
-            prior = self.prior
-        density = stabilised(pm.logp(prior, value), value)
-        return (
-            density.sum()
-            if prior.owner.op.ndim_supp
-            else pt.switch(c["counted"], density, 0.0).sum()
-        )
+            density = self.given_log_prior(value)
+            if self.prior.owner.op.ndim_supp:
+                return density.sum()
+        return pt.switch(c["counted"], density, 0.0).sum()
 
     def draw(self, c: Symbols) -> TensorVariable:
         drawn = self.resized_prior(self.default_prior(c) if self.prior is None else self.prior)
@@ -175,9 +159,27 @@ class Entries(Variable):
         if self.support or not isinstance(self.domain, domains.Positive):
             return super().bounds(anchor)
         centre = self.domain.link(self.typical.value)
-        low, high = ((self.domain.link(x) - centre).ravel()[self.first] for x in self.limits)
-        return np.maximum(low, -60.0), np.minimum(high, 60.0)
+        # Without a ceiling, a search could run off to where a density is all rounding error.
+        least, most = self.limits
+        most = np.where(most < np.inf, most, np.maximum(anchor, 1e9 * self.typical.value))
+        low, high = ((self.domain.link(x) - centre).ravel()[self.first] for x in (least, most))
+        return np.maximum(low, -60.0), high
 
     def collapsed(self, value: np.ndarray) -> np.ndarray:
         low, high = self.limits
-        return self.free & ((value <= 2 * low) | (value >= high / 2))
+        if isinstance(self.domain, domains.Concentration):
+            return self.free & (value >= high / 2)
+        return self.free & (value <= 2 * low)
+
+
+def _range_of(prior: TensorVariable) -> tuple[Any, Any]:
+    """The ends of a distribution's support, read from the transform that PyMC would sample on."""
+    transform = _default_transform(prior.owner.op, prior)
+    if isinstance(transform, IntervalTransform):
+        low, high = transform.args_fn(*prior.owner.inputs)
+        return (
+            -np.inf if low is None else pt.as_tensor(low).eval(mode="FAST_COMPILE"),
+            np.inf if high is None else pt.as_tensor(high).eval(mode="FAST_COMPILE"),
+        )
+    ranges = {"log": (0.0, np.inf), "logodds": (0.0, 1.0)}
+    return ranges.get(transform and transform.name, (-np.inf, np.inf))

@@ -1,5 +1,6 @@
 """Design matrices from formulas, which may call only a fixed list of functions."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ _ELEMENTWISE = {
     name: getattr(np, name)
     for name in ("log", "log1p", "log10", "log2", "exp", "sqrt", "abs", "sin", "cos", "tanh")
 }
-_STATELESS = {"I", "C", "T", "S", *_ELEMENTWISE, *(f"np.{name}" for name in _ELEMENTWISE)}
+_FACTORS = {"C", "T", "S"}
+_STATELESS = {"I", *_FACTORS, *_ELEMENTWISE, *(f"np.{name}" for name in _ELEMENTWISE)}
 _LEARNED_FROM_DATA = {"center", "scale", "standardize", "bs", "cr", "cc", "poly"}
 _MAX_COLUMNS = 2000
 
@@ -34,57 +36,50 @@ class GroupTerm(NamedTuple):
 class Formula:
     """A formula whose factor levels and transforms are fixed by the data it is first given."""
 
-    def __init__(self, text: str, frame: pd.DataFrame | None, locate: Locate) -> None:
+    def __init__(
+        self, text: str, frame: pd.DataFrame | None, locate: Locate = "row {}".format
+    ) -> None:
         from formulae import model_description
-        from formulae.environment import Environment
-        from formulae.matrices import DesignMatrices
 
         self.text = text
         calls = _checked_calls(text)
         description = model_description(text)
         if description.response is not None:
             raise ValueError(f"Write only the right-hand side of the formula, not {text!r}")
-        names = set(description.var_names) - {"pi", "np.pi", ""}
-        self.columns = sorted(
-            names
-            | (
-                {"pi"}
-                if frame is not None and "pi" in frame and "pi" in description.var_names
-                else set()
-            )
-        )
+        constants = {"np.pi"} if frame is not None and "pi" in frame else {"np.pi", "pi"}
+        self.columns = sorted(set(description.var_names) - constants - {""})
         if frame is None:
             # Without data to learn from, every column can only be a number.
-            if calls & (_LEARNED_FROM_DATA | {"C", "T", "S"}) or description.group_terms:
+            if calls & (_LEARNED_FROM_DATA | _FACTORS) or description.group_terms:
                 raise ValueError(f"{text!r} needs covariates= to fix its levels and transforms")
             frame = pd.DataFrame(dict.fromkeys(self.columns, (1.0,)), index=[0])
         frame = self._checked(frame, locate)
         self.groups = [_group_term(term, frame) for term in description.group_terms]
         description.group_terms = []
+        used = [name for name in self.columns if name in description.var_names]
         self._levels = {
             name: distinct(frame[name].to_numpy())
-            for name in description.var_names & set(self.columns)
-            if not _is_numeric(frame[name])
+            for name in used
+            if not _is_numeric(frame[name]) or name in _named_as_factors(text)
         }
         for name, levels in self._levels.items():
             _check_factor(name, levels)
+        self._numeric = [name for name in used if name not in self._levels]
+        self._numeric += [term.slope for term in self.groups if term.slope]
 
         # The fewest rows from which the same design is rebuilt; it is saved with the model.
         if not calls & _LEARNED_FROM_DATA:
-            factors = self.columns if calls & {"C", "T", "S"} else [*self._levels]
-            firsts = [
-                ~frame[name].duplicated() for name in {*factors, *(g.factor for g in self.groups)}
-            ]
-            frame = frame[np.any([np.arange(len(frame)) == 0, *firsts], axis=0)]
+            factors = self.columns if calls & _FACTORS else list(self._levels)
+            needed = np.arange(len(frame)) == 0
+            for name in {*factors, *(term.factor for term in self.groups)}:
+                needed |= ~frame[name].duplicated().to_numpy()
+            frame = frame[needed]
         self.frame = frame.reset_index(drop=True)
 
-        self._common, self.terms, self.sources = None, [], []
-        if description.common_terms:
-            namespace = {**_ELEMENTWISE, "np": np, "pi": np.pi, "np.pi": np.pi}
-            with np.errstate(all="ignore"):
-                self._common = DesignMatrices(
-                    description, self.frame, Environment([namespace])
-                ).common
+        self._common = _design(description, self.frame) if description.common_terms else None
+        self.terms: list[str] = []
+        self.sources: list[str] = []  # The formula's term that each column comes from.
+        if self._common is not None:
             for name, term in self._common.terms.items():
                 self.terms += term.labels
                 self.sources += [name] * len(term.labels)
@@ -92,7 +87,7 @@ class Formula:
             raise ValueError(f"{text!r} has {len(self.terms)} columns; the limit is {_MAX_COLUMNS}")
 
     def __reduce__(self) -> tuple:
-        return Formula, (self.text, self.frame, str)
+        return Formula, (self.text, self.frame)
 
     def _checked(self, frame: pd.DataFrame | None, locate: Locate) -> pd.DataFrame:
         if frame is None:
@@ -101,7 +96,8 @@ class Formula:
         for name in self.columns:
             if name not in frame:
                 raise ValueError(
-                    f"The covariate {name!r} of {self.text!r} is not among the columns {list(frame)}"
+                    f"The covariate {name!r} of {self.text!r} is not among the columns "
+                    f"{list(frame)}"
                 )
             column = frame[name]
             for row in np.flatnonzero(column.isna())[:1]:
@@ -123,16 +119,14 @@ class Formula:
     ) -> tuple[np.ndarray, pd.DataFrame]:
         """Return the design matrix and the columns that it was made from."""
         frame = self._checked(frame if self.columns else pd.DataFrame(index=range(n_rows)), locate)
-        for name in self.columns:
-            if name in self._levels:
-                for row in np.flatnonzero(~frame[name].isin(self._levels[name]))[:1]:
-                    raise ValueError(
-                        f"The covariate {name!r} is {frame[name].tolist()[row]!r} at {locate(row)}, a "
-                        f"level that the model has not seen; it knows {list(self._levels[name])}"
-                    )
-            elif _is_numeric(self.frame[name]) > _is_numeric(frame[name]) and all(
-                g.factor != name for g in self.groups
-            ):
+        for name, levels in self._levels.items():
+            for row in np.flatnonzero(~frame[name].isin(levels))[:1]:
+                raise ValueError(
+                    f"The covariate {name!r} is {frame[name].tolist()[row]!r} at {locate(row)}, "
+                    f"a level that the model has not seen; it knows {list(levels)}"
+                )
+        for name in self._numeric:
+            if not _is_numeric(frame[name]):
                 raise ValueError(
                     f"The covariate {name!r} must hold numbers, not {frame[name].dtype}"
                 )
@@ -147,16 +141,28 @@ class Formula:
         return matrix, frame
 
 
+def _design(description: Any, frame: pd.DataFrame) -> Any:
+    from formulae.environment import Environment
+    from formulae.matrices import DesignMatrices
+
+    namespace = {**_ELEMENTWISE, "np": np, "pi": np.pi, "np.pi": np.pi}
+    with np.errstate(all="ignore"):
+        return DesignMatrices(description, frame, Environment([namespace])).common
+
+
+def _named_as_factors(text: str) -> list[str]:
+    """The columns that appear as ``C(column)``, whose numbers are therefore levels."""
+    return re.findall(r"\b[CTS]\(\s*([\w.]+)\s*[,)]", text)
+
+
 def _is_numeric(column: pd.Series) -> bool:
     return column.dtype.kind in "biuf"
 
 
 def _check_factor(name: str, levels: tuple) -> None:
     if len(levels) > 10 and all(isinstance(level, str) for level in levels):
-        if (
-            pd.to_numeric(pd.Series(levels).str.replace(",", "."), errors="coerce").notna().mean()
-            > 0.8
-        ):
+        numbers = pd.to_numeric(pd.Series(levels).str.replace(",", "."), errors="coerce")
+        if numbers.notna().mean() > 0.8:
             raise ValueError(
                 f"The covariate {name!r} holds numbers as text, such as {levels[0]!r}. Convert it "
                 "with pd.to_numeric, or give its levels names if it is a factor"
@@ -197,7 +203,7 @@ def _checked_calls(text: str) -> set[str]:
     callees = [node.callee for node in tree if isinstance(node, expr.Call)]
     calls = {x.name.lexeme if isinstance(x, expr.Variable) else "an expression" for x in callees}
     for name in calls - _STATELESS - _LEARNED_FROM_DATA:
-        listed = ", ".join(sorted({*_ELEMENTWISE, *_LEARNED_FROM_DATA, "I", "C", "T", "S"}))
+        listed = ", ".join(sorted({*_ELEMENTWISE, *_LEARNED_FROM_DATA, *_FACTORS, "I"}))
         raise ValueError(
             f"The formula {text!r} calls {name}, but only these are allowed: {listed}. "
             "Compute anything else as a column of the covariates"

@@ -1,6 +1,5 @@
 """A parameter as the model uses it: a tensor computed from named variables and from data."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +13,7 @@ from bayes_hmm.parameters.entries import Entries
 from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.specs import Shared, is_prior
 from bayes_hmm.parameters.variables import Variable
-from bayes_hmm.programs import Arrays, Symbols
+from bayes_hmm.programs import Arrays, Key, Symbols
 
 
 @dataclass(slots=True)
@@ -37,7 +36,7 @@ class Parameter:
 
     name: str
     variables: list[Variable]
-    key: Hashable  # All that `tensor` depends on.
+    key: Key  # All that `tensor` depends on.
     varies = False  # Whether `tensor` has a leading axis, over steps, sequences or gaps.
     lags = 0
 
@@ -92,7 +91,5 @@ class Plain(Parameter):
     def export(self, values: Arrays) -> np.ndarray:
         x = self.array(values)
         if isinstance(self.variable.domain, Angle):
-            x = np.where(
-                self.variable.free & (abs(x) > np.pi), (x + np.pi) % (2 * np.pi) - np.pi, x
-            )
+            x = np.where(self.variable.free, Angle.wrapped(x), x)
         return x

@@ -73,10 +73,13 @@ class Linear(Parameter):
         self.shape = tuple(axis.size for axis in axes)
         self.per_sequence = name == "initial"
         self.n_lag_terms = len(lag_names)
-        data = data and self._rows(data)
-        frame = spec.covariates if spec.covariates is not None else data and data.covariates
-        locate = data.locate if data and spec.covariates is None else "row {}".format
-        self.formula = Formula(spec.formula, None if frame is None else pd.DataFrame(frame), locate)
+        data = None if data is None else self._rows(data)
+        if spec.covariates is not None:
+            self.formula = Formula(spec.formula, pd.DataFrame(spec.covariates))
+        elif data is not None:
+            self.formula = Formula(spec.formula, data.covariates, data.locate)
+        else:
+            self.formula = Formula(spec.formula, None)
         self.terms = (*self.formula.terms, *lag_names)
         if not self.terms:
             raise ValueError(f"The formula {spec.formula!r} of {name} has no terms")
@@ -87,7 +90,7 @@ class Linear(Parameter):
             design, frame = self.formula.evaluate(data.covariates, data.n_steps, data.locate)
             if self.lags and lagged is not None:
                 design = np.column_stack([design, lagged[:, : self.n_lag_terms]])
-        typical = typical or Typical(domain.guess(0.0, 1.0), 1.0, 1.0)
+        typical = typical or Typical(domain.default_guess(0.0, 1.0), 1.0, 1.0)
         unit = np.broadcast_to(domain.unit(typical.sd), self.shape)
         self.coefficients = self._coefficients(axes, design, typical, unit)
         self.variables = [self.coefficients]
@@ -215,8 +218,9 @@ class Linear(Parameter):
                 row = int(unseen.argmax())
                 if not inputs.allow_new_groups:
                     raise ValueError(
-                        f"The covariate {term.factor!r} is {column[row]!r} at {data.locate(row)}, a level "
-                        "that the model has not seen. Pass new_groups=True to predict for a new one"
+                        f"The covariate {term.factor!r} is {column[row]!r} at {data.locate(row)}, "
+                        "a level that the model has not seen. Pass new_groups=True to predict "
+                        "for a new one"
                     )
                 new, levels = pd.factorize(column[unseen])
                 codes[unseen] = term.levels.count + new
@@ -236,9 +240,8 @@ class Linear(Parameter):
         for term in self.formula.groups:
             stem = f"{self.name}_{term.name}"
             effects = symbols[f"{stem}_sigma"] * symbols[f"{stem}_offset"]
-            rows = effects.reshape([effects.type.shape[0], flat.type.shape[1]])[
-                symbols[f"{stem}:level"]
-            ]
+            table = effects.reshape([effects.type.shape[0], flat.type.shape[1]])
+            rows = table[symbols[f"{stem}:level"]]
             parts.append(rows * symbols[f"{stem}:slope"][:, None] if term.slope else rows)
         total = pt.add(*parts) if len(parts) > 1 else parts[0]
         predictor = total if len(self.shape) == 1 else total.reshape([total.shape[0], *self.shape])
@@ -250,17 +253,14 @@ class Linear(Parameter):
         return weights * (1 / weights.sum(-1, keepdims=True))
 
     def start(self, guess: np.ndarray) -> dict[str, np.ndarray]:
-        guess = np.where(np.isfinite(guess), guess, self.domain.guess(0.0, 1.0))
+        guess = np.where(np.isfinite(guess), guess, self.domain.default_guess(0.0, 1.0))
         if isinstance(self.domain, domains.Probability):
             guess = np.clip(guess, 1e-3, 1 - 1e-3)
         flat = self._link(guess)[..., None] * self._ones
         variable = self.coefficients
-        tied = np.where(
-            variable.free,
-            flat.ravel()[variable.first][variable.slots] if variable.size else 0,
-            flat,
-        )
-        values = {variable.name: variable.start(tied)}
+        if variable.size:  # Shared coefficients all take the first state's value.
+            flat = flat.ravel()[variable.first][variable.slots]
+        values = {variable.name: variable.start(flat)}
         for other in self.variables[1:]:
             values[other.name] = other.start(0.3 * np.asarray(other.typical.value))
         return values

@@ -11,7 +11,7 @@ from pytensor.tensor import TensorVariable
 from scipy.special import gammaln
 
 from bayes_hmm.parameters.variables import Constrained, Variable
-from bayes_hmm.programs import Symbols, stabilised
+from bayes_hmm.programs import Symbols
 
 ROUNDING = 1e-4  # Rows that sum to within this of 1 are renormalised.
 _SPARSEST = 1e-10  # Below concentration 1 the density has no mode; it is capped here.
@@ -106,7 +106,7 @@ class Simplex(Variable):
 
     def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
         if self.prior is not None:
-            return stabilised(pm.logp(self.prior, value), value).sum()
+            return self.given_log_prior(value).sum()
         share = pt.switch(c["free"], value / c["left"], 1.0)
         return self._dirichlet(pt.log(pt.maximum(share, 1e-300)), c)
 

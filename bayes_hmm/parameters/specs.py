@@ -47,6 +47,8 @@ class Regression:
         For a known model, the data that fixes the levels of factors and the knots of splines.
     effects : dict, optional
         For a known model, the fitted group terms. `Posterior.point_estimate` fills it in.
+    terms : tuple of str, optional
+        The names along the last axis of `coefficients`. A model fills it in.
     """
 
     formula: str = "1"
@@ -122,14 +124,18 @@ def frozen(spec: Any, name: str) -> Any:
 def shape_of(spec: Any) -> tuple[int, ...]:
     """The shape that a specification implies for its parameter, as far as it says."""
     if isinstance(spec, Regression):
-        given = spec.allowed if spec.coefficients is None else spec.coefficients
-        return shape_of(spec.coefficients)[:-1] if given is spec.coefficients else np.shape(given)
-    if isinstance(spec, Rates | Shared):
-        return shape_of(spec.rates if isinstance(spec, Rates) else spec.prior)
+        if spec.allowed is not None:
+            return np.shape(spec.allowed)
+        return shape_of(spec.coefficients)[:-1]
+    if isinstance(spec, Rates):
+        return shape_of(spec.rates)
+    if isinstance(spec, Shared):
+        return shape_of(spec.prior)
     if is_prior(spec):
         return tuple(spec.shape.eval(mode="FAST_COMPILE").tolist())
     return spec.shape if isinstance(spec, np.ndarray) else ()
 
 
 def last_axis(spec: Any) -> int | None:
-    return (shape_of(spec) or (None,))[-1]
+    shape = shape_of(spec)
+    return shape[-1] if shape else None

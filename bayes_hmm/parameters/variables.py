@@ -4,16 +4,18 @@ That vector is standardised and centred on an *anchor*, a current estimate. So o
 samplers see the same problem whatever the data's units.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pymc as pm
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm.parameters.domains import Axis, Domain, Typical
-from bayes_hmm.programs import Symbols
+from bayes_hmm.parameters.specs import shape_of
+from bayes_hmm.programs import Key, Symbols, stabilised
 
 FLOOR = 1e-6  # The smallest scale, relative to the data's.
 
@@ -47,20 +49,21 @@ class Variable:
         self.known = np.full(self.shape, np.nan) if known is None else self._fitted_to_shape(known)
         self.free = np.isnan(self.known)
         self.penalised = prior is not None  # Whether point estimates heed a prior.
-        self.typical = typical or Typical(domain.guess(0.0, 1.0), 1.0, 1.0)
+        self.typical = typical or Typical(domain.default_guess(0.0, 1.0), 1.0, 1.0)
         self.check(self.known)
         if prior is not None:
-            self._check_shape(
-                tuple(prior.shape.eval(mode="FAST_COMPILE").tolist()), "The prior of "
-            )
+            self._check_shape(shape_of(prior), "The prior of ")
 
     def _check_shape(self, shape: tuple[int, ...], what: str = "") -> None:
+        """Leading axes may be left out or be 1, as in broadcasting."""
         tail = self.shape[len(self.shape) - len(shape) :]
         fits = len(shape) <= len(self.shape) and all(
             a == b or (a == 1 and i < len(shape) - self.domain.n_axes)
             for i, (a, b) in enumerate(zip(shape, tail, strict=True))
         )
-        if not fits or (shape == (1,) != self.shape and self.shape[0] > 1 and not what):
+        # A list of one number is more likely too short than meant for every entry.
+        too_short = not what and shape == (1,) and tail != (1,)
+        if not fits or too_short:
             dims = ", ".join(axis.name for axis in self.axes)
             raise ValueError(
                 f"{what}{self.name} has shape {shape}, but needs {self.shape}: ({dims})"
@@ -81,7 +84,7 @@ class Variable:
             )
 
     @cached_property
-    def key(self) -> Hashable:
+    def key(self) -> Key:
         """All that the graphs depend on."""
         kinds = type(self), type(self.domain)
         return (*kinds, self.name, self.shape, self.size, self.penalised, self.prior)
@@ -134,6 +137,10 @@ class Variable:
     @property
     def closed_form(self) -> bool:
         return self.prior is None
+
+    def given_log_prior(self, value: TensorVariable) -> TensorVariable:
+        """The density of the user's prior. PyMC gives it the prior's size, so that must match."""
+        return stabilised(pm.logp(self.resized_prior(self.prior), value), value)
 
     def resized_prior(self, prior: TensorVariable) -> TensorVariable:
         return change_dist_size(prior, self.shape[: len(self.shape) - prior.owner.op.ndim_supp])

@@ -8,14 +8,15 @@ import numpy as np
 
 from bayes_hmm.data import read
 from bayes_hmm.emissions import Family
+from bayes_hmm.emissions.family import check_family
 from bayes_hmm.hmm import HMM
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.parameters import domains
 from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.specs import Rates, Regression
-from bayes_hmm.structure import Structure
-from bayes_hmm.training.result import FitResult, warn_about
+from bayes_hmm.structure import Structure, check_count
+from bayes_hmm.training.result import FitResult, warn_about, warn_if_identical
 from bayes_hmm.training.run import LIMIT, Run, advance
 from bayes_hmm.training.search import default_starts, degenerate, progress, search
 from bayes_hmm.training.steps import Trainer, Values
@@ -84,43 +85,26 @@ def baum_welch(
             raise ValueError("Give start= or n_starts=, not both")
         emission, initial, transition = _like(start, emission, initial, transition)
         n_states, states = n_states or start.n_states, start.states if states is None else states
-    if not max_iterations >= 0 or not tolerance >= 0 or (n_starts is not None and n_starts < 1):
-        raise ValueError(
-            "max_iterations and tolerance must not be negative, and n_starts must be at least 1"
-        )
+    check_count("max_iterations", max_iterations, 0)
+    if n_starts is not None:
+        check_count("n_starts", n_starts)
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must not be negative, but is {tolerance}")
     dataset = training_data(
         y, emission, initial, transition, data, n_states=n_states, states=states, sticky=sticky
     )
     structure, trainer = dataset.structure, Trainer(dataset, backend)
-    if any(
-        isinstance(x, Linear) and any(v.size for v in x.variables[1:]) for x in structure.everything
-    ):
-        raise ValueError("Group terms such as (1 | id) must be averaged over, so use bh.fit")
+    refuse_group_terms(structure)
 
     if start is None:
-        runs = best_runs(
-            trainer,
-            n_starts,
-            np.random.default_rng(random_seed),
-            max_iterations,
-            tolerance,
-            progressbar,
-        )
+        rng = np.random.default_rng(random_seed)
+        runs = best_runs(trainer, n_starts, rng, max_iterations, tolerance, progressbar)
     else:
         runs = [_climb_from(trainer, start, max_iterations, tolerance, progressbar)]
     best = runs[0]
     warn_about(trainer, best)
-    rows = [
-        (
-            x.kind,
-            x.objective,
-            x.log_likelihood,
-            x.iterations,
-            x.reason or LIMIT,
-            degenerate(trainer, x).any(),
-        )
-        for x in runs
-    ]
+    warn_if_identical(structure, best.values)
+    rows = [_described(trainer, run) for run in runs]
     return FitResult(
         HMM(*structure.export(best.values), structure.states.names),
         best.log_likelihood,
@@ -132,12 +116,25 @@ def baum_welch(
     )
 
 
+def _described(trainer: Trainer, run: Run) -> tuple:
+    """A row of `FitResult.restarts`."""
+    reason, collapsed = run.reason or LIMIT, degenerate(trainer, run).any()
+    return run.kind, run.objective, run.log_likelihood, run.iterations, reason, collapsed
+
+
+def refuse_group_terms(structure: Structure) -> None:
+    for parameter in structure.everything:
+        if isinstance(parameter, Linear) and any(v.size for v in parameter.variables[1:]):
+            raise ValueError("Group terms such as (1 | id) must be averaged over, so use bh.fit")
+
+
 def training_data(
     y: Any, emission: Any, initial: Any, transition: Any, data: dict, **options: Any
 ) -> Dataset:
     if emission is None:
         raise TypeError("Give an emission family, such as bh.Normal()")
-    sequences = read(y, getattr(emission, "ndim", 0), **data)
+    check_family(emission, "The emission")
+    sequences = read(y, emission.ndim, **data)
     structure = Structure(emission, initial, transition, data=sequences, **options)
     dataset = Dataset(structure, structure.modelled, encoded=structure.encoded)
     structure.forget_data()
@@ -161,8 +158,8 @@ def best_runs(
             trainer, n_starts or default_starts(trainer), rng, max_iterations, tolerance, tick
         )
     best = _checked(trainer, runs[0])
-    order = sorted_within(exchangeable(trainer.dataset, best.values), best.level)  # type: ignore[arg-type]
-    best.values, best.visits = renumbered(trainer.structure, best.values, order), best.visits[order]  # type: ignore[index]
+    order = sorted_within(exchangeable(trainer.dataset, best.values), best.level)
+    best.values, best.visits = renumbered(trainer.structure, best.values, order), best.visits[order]
     return runs
 
 
@@ -217,18 +214,16 @@ def _like(start: HMM, emission: Any, initial: Any, transition: Any) -> tuple[Fam
 
 
 def _values_of(start: HMM, structure: Structure) -> Values:
-    values = {}
+    values: Values = {}
     for parameter in structure.everything:
+        if not isinstance(parameter, Plain) and parameter.variables:
+            constant = start._values.get(parameter.name)
+            if constant is not None:  # A plain array starts a regression, or rates.
+                values |= parameter.start(constant)
+                continue
         for variable in parameter.variables:
             given = start._values.get(variable.name)
-            if (
-                given is None
-                and parameter.name in start._values
-                and not isinstance(parameter, Plain)
-            ):
-                values |= parameter.start(start._values[parameter.name])
-                continue
-            if given is not None and getattr(parameter, "shared", False):
+            if given is not None and isinstance(parameter, Plain) and parameter.shared:
                 given = given.mean(0)
             if given is None or given.shape != variable.shape:
                 raise ValueError(f"start needs {variable.name}, with shape {variable.shape}")

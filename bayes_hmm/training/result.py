@@ -1,17 +1,22 @@
 """What Baum-Welch returns, and what it warns of."""
 
+import os
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from bayes_hmm.hmm import HMM
 from bayes_hmm.parameters.covariance import Covariance
+from bayes_hmm.structure import Structure
 from bayes_hmm.training.run import Run
 from bayes_hmm.training.search import degenerate
-from bayes_hmm.training.steps import Trainer
+from bayes_hmm.training.steps import Trainer, Values
 from bayes_hmm.training.symmetry import state_axes
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class FitWarning(UserWarning):
@@ -70,41 +75,50 @@ class FitResult:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, FitWarning, skip_file_prefixes=(__file__.rpartition("training")[0],))
+    """Point at the caller's line, not the package's."""
+    warnings.warn(message, FitWarning, skip_file_prefixes=(_PACKAGE,))
 
 
 def warn_about(trainer: Trainer, run: Run) -> None:
+    """Report what the data leaves uninformed or degenerate."""
     structure, data = trainer.structure, trainer.dataset.data
-    names = structure.states.listed()
-
-    def listed(which: np.ndarray) -> str:
-        chosen = [repr(names[i]) for i in np.flatnonzero(which)]
-        return f"state{'s' * (len(chosen) > 1)} {', '.join(chosen)}"
-
-    if run.visits is not None and (empty := run.visits < 1e-3).any():
+    if (empty := run.visits < 1e-3).any():
         warn(
-            f"No observation belongs to {listed(empty)}, so the data does not inform its parameters. Try fewer states."
+            f"No observation belongs to {_listed(structure, empty)}, so the data does not inform "
+            "its parameters. Try fewer states."
         )
     if (spiked := degenerate(trainer, run)).any():
         covariances = [v for v in structure.learned if isinstance(v, Covariance)]
         if any(v.collapsed(run.values[v.name]).any() for v in covariances):
             warn(
-                f"The covariance of {listed(spiked)} is not of full rank, so it was regularised. Drop columns that are constant or collinear, or use fewer states."
+                f"The covariance of {_listed(structure, spiked)} is not of full rank, so it was "
+                "regularised. Drop columns that are constant or collinear, or use fewer states."
             )
         else:
             warn(
-                f"The spread of {listed(spiked)} has collapsed onto repeated or isolated values, and is held above a floor. Check for a stuck sensor or a missing-value code."
+                f"The spread of {_listed(structure, spiked)} has collapsed onto repeated or "
+                "isolated values, and is held above a floor. Check for a stuck sensor or a "
+                "missing-value code."
             )
     if data.n_steps == len(data.starts) and any(v.size for v in structure.transition.variables):
         warn("Every sequence has one step, so the transition matrix is not informed by the data.")
+
+
+def warn_if_identical(structure: Structure, values: Values) -> None:
     own = [v for x in structure.parameters.values() for v in x.variables if state_axes(v) == [0]]
-    if own and structure.k > 1 and any(v.size for v in own):
-        rows = np.column_stack([run.values[v.name].reshape(structure.k, -1) for v in own])
-        order = np.lexsort(rows.T[:64])
-        for i in np.flatnonzero(
-            np.isclose(rows[order[1:]], rows[order[:-1]], rtol=1e-12, atol=0).all(1)
-        )[:1]:
-            pair = np.isin(np.arange(structure.k), order[i : i + 2])
-            warn(
-                f"The emissions of {listed(pair)} are identical, which EM cannot undo. Start them apart, or leave out start=."
-            )
+    if not any(v.size for v in own):
+        return
+    rows = np.column_stack([values[v.name].reshape(structure.k, -1) for v in own])
+    order = np.lexsort(rows.T[:64])  # Equal rows become neighbours.
+    same = np.isclose(rows[order[1:]], rows[order[:-1]], rtol=1e-12, atol=0).all(1)
+    for i in np.flatnonzero(same)[:1]:
+        pair = np.isin(np.arange(structure.k), order[i : i + 2])
+        warn(
+            f"The emissions of {_listed(structure, pair)} are identical, which EM cannot undo. "
+            "Start them apart, or leave out start=."
+        )
+
+
+def _listed(structure: Structure, which: np.ndarray) -> str:
+    names = [repr(structure.states.listed()[i]) for i in np.flatnonzero(which)]
+    return f"{'states' if len(names) > 1 else 'state'} {', '.join(names)}"

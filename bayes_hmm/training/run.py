@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bayes_hmm.emissions.family import totals, weighted_sum
+from bayes_hmm.emissions.sums import totals, weighted_sum
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.training.steps import Counts, Trainer, Values
 
@@ -23,8 +23,9 @@ class Run:
     kind: str = "given"
     history: list[float] = field(default_factory=list)
     log_likelihood: float = -np.inf
-    visits: np.ndarray | None = None  # The expected number of observations in each state.
-    level: np.ndarray | None = None  # Their mean, in the first column.
+    # The expected number of observations in each state, and their mean in the first column.
+    visits: np.ndarray = field(default_factory=lambda: np.empty(0))
+    level: np.ndarray = field(default_factory=lambda: np.empty(0))
     reason: str | None = None  # Why it stopped for good.
     em_iterations: int = 0
 
@@ -55,10 +56,10 @@ def advance(
     budget = _EM_ITERATIONS["numerical" if trainer.numerical else "closed"]
     slow = False
     while run.iterations < until and not run.reason:
-        before, least = run.objective, tolerance and max(tolerance, 1e-14 * abs(run.objective))
-        polish = (
-            (slow or run.em_iterations >= budget) and until - run.iterations > 1 and tolerance > 0
-        )
+        before = run.objective
+        least = max(tolerance, 1e-14 * abs(before))  # Anything less is rounding.
+        crawling = slow or run.em_iterations >= budget
+        polish = crawling and tolerance > 0 and until - run.iterations > 1
         if polish and trainer.learned:
             values, path = trainer.quasi_newton(
                 run.values, counts, until - run.iterations - 1, least
@@ -75,9 +76,8 @@ def advance(
         else:
             log_likelihood, counts = engine.expected_counts()
         objective = log_likelihood + trainer.penalty(values)
-        if objective < run.objective - _FALL * max(
-            abs(run.objective), trainer.dataset.n_steps * 1e-3
-        ):
+        rounding = _FALL * max(abs(run.objective), trainer.dataset.n_steps * 1e-3)
+        if objective < run.objective - rounding:
             run.reason, counts = FELL, used
             break
         run.values, run.log_likelihood = values, log_likelihood
@@ -91,12 +91,10 @@ def advance(
 
 def occupancy(dataset: Dataset, counts: Counts) -> tuple[np.ndarray, np.ndarray]:
     y, weights = dataset.y, counts[2]
-    first = np.asarray(y if y.ndim == 1 else y[:, 0], np.float64)  # type: ignore[index,union-attr]
+    first = np.asarray(y if y.ndim == 1 else y[:, 0], np.float64)
     visits = totals(weights)
     if not np.isnan(first.min()):
         return visits, weighted_sum(first, weights) / np.maximum(visits, 1e-300)
     seen = ~np.isnan(first)
-    level = weighted_sum(np.where(seen, first, 0.0), weights) / np.maximum(
-        weighted_sum(seen * 1.0, weights), 1e-300
-    )
-    return visits, level
+    sums, counted = (weighted_sum(x, weights) for x in (np.where(seen, first, 0.0), seen * 1.0))
+    return visits, sums / np.maximum(counted, 1e-300)

@@ -27,7 +27,9 @@ def default_starts(trainer: Trainer) -> int:
     if k == 1 and "weights" not in trainer.structure.slots:
         return 1
     cost = trainer.dataset.n_steps * k * max(1, k / 16)
-    return 32 if cost < 3e3 else 16 if cost < 1e6 else 8
+    if cost < 3e3:
+        return 32
+    return 16 if cost < 1e6 else 8
 
 
 def search(
@@ -52,7 +54,8 @@ def search(
         return ranked(trainer, done)
 
     def race(entrants: list, finalists: int) -> list[Run]:
-        runs, dropped = advanced(entrants, _HEATS[0]), []
+        runs = advanced(entrants, _HEATS[0])
+        dropped: list[Run] = []
         for until, kept in [
             (_HEATS[1], max(finalists, len(runs) // 2)),
             (max_iterations, finalists),
@@ -68,7 +71,8 @@ def search(
     )
     k = trainer.structure.k
     # Splitting and merging helps as long as it finds something, and more with more states.
-    for _ in range(k if n_starts > 1 and k > 1 and max_iterations > _HEATS[1] else 0):
+    worth_rearranging = n_starts > 1 and k > 1 and max_iterations > _HEATS[1]
+    for _ in range(k if worth_rearranging else 0):
         best = runs[0]
         if not np.isfinite(best.objective):
             break
@@ -95,7 +99,7 @@ def _climb(
 def _distinct(runs: list[Run], count: int) -> tuple[list[Run], list[Run]]:
     """Keep the best runs, passing over any that has reached the same place as a better one."""
     kept: list[Run] = []
-    rest = []
+    rest: list[Run] = []
     for run in runs:
         same = any(abs(run.objective - other.objective) < 1e-3 for other in kept)
         (rest if same or len(kept) == count else kept).append(run)
@@ -117,7 +121,7 @@ def degenerate(trainer: Trainer, run: Run) -> np.ndarray:
         value = run.values[variable.name]
         spiked = variable.collapsed(value)
         by_state = variable.axes and variable.axes[0].name == "state"
-        if by_state and isinstance(variable.domain, domains.Scale) and run.visits is not None:
+        if by_state and isinstance(variable.domain, domains.Scale) and len(run.visits):
             visits = run.visits.reshape(-1, *[1] * (value.ndim - 1))
             spiked = spiked | (variable.free & (visits < 5) & (value < 0.02 * np.median(value, 0)))
         found |= spiked.reshape(structure.k, -1).any(1) if by_state else spiked.any()

@@ -5,7 +5,6 @@ from functools import cached_property
 import numpy as np
 
 from bayes_hmm.emissions.clusters import nearest_centre, standardised
-from bayes_hmm.inference.engine import form_of
 from bayes_hmm.structure import ALLOWED
 from bayes_hmm.training.run import Run
 from bayes_hmm.training.steps import Trainer, Values
@@ -53,7 +52,7 @@ class Starts:
             )
         except NotImplementedError:
             return
-        if mean[:, 0].shape == y.shape:
+        if mean[:, 0].shape == y.shape and not np.isnan(mean).all():
             residuals = standardised((y - mean[:, 0]).reshape(len(y), -1))
             self.points = np.column_stack([residuals, self.points])
 
@@ -121,14 +120,8 @@ class Starts:
         )
         members = np.flatnonzero(labels == rng.choice(self.k, p=scatter / scatter.sum()))
         if len(members) > 1:
-            way = rng.integers(3)
-            points = (
-                self._columns(rng)
-                if way == 0
-                else self._local_averages(rng)
-                if way == 1
-                else self._position[:, None]
-            )
+            ways = (self._columns, self._local_averages, lambda _: self._position[:, None])
+            points = ways[rng.integers(3)](rng)
             labels[members[nearest_centre(points[members], 2, rng) == 0]] = gone
         return Run(self._from_labels(labels, rng, softest=0.05), "split and merge")
 
@@ -155,13 +148,12 @@ class Starts:
         dataset, k = self.dataset, self.k
         if dataset.rows is not None:
             rows = dataset.rows.astype(np.intp)
-            weights = np.column_stack([np.bincount(rows, w, len(dataset.y)) for w in weights.T])  # type: ignore[arg-type]
+            weights = np.column_stack([np.bincount(rows, w, len(dataset.y)) for w in weights.T])
         values = self.trainer.from_weights(np.full(k, 1 / k), moves, weights, rng)
         if not self.trainer.structure.varies:
             return values
         # Slopes have no rough estimate, so fit the emissions to the weights.
-        form = form_of(dataset)
-        shapes = [(len(dataset.data.starts), k)[2 - len(form.initial) :], (k, k)]
-        if form.transition != "kk":
-            shapes[1] = (len(dataset.inputs.tables.get("transition:gaps", weights)), k, k)
-        return self.trainer.maximise(values, [*map(np.zeros, shapes), weights], 25)
+        structure = self.trainer.structure
+        first = np.zeros((len(dataset.data.starts), k) if structure.initial.varies else k)
+        later = np.zeros((dataset.n_matrices, k, k) if structure.transition.varies else (k, k))
+        return self.trainer.maximise(values, [first, later, weights], 25)

@@ -50,9 +50,8 @@ class Trainer:
         self._chain = [x for x in (structure.initial, structure.transition) if closed([x])]
         if not structure.initial.variables:  # A stationary law ties the first state to the moves.
             self._chain = []
-        solved = {
-            v.name for x in [*self._chain, *emission * self._closed_emission] for v in x.variables
-        }
+        in_closed_form = [*self._chain, *emission] if self._closed_emission else self._chain
+        solved = {v.name for x in in_closed_form for v in x.variables}
         self.numerical = [v for v in self.learned if v.name not in solved]
         self._penalised = [v for v in self.learned if v.penalised]
 
@@ -67,7 +66,7 @@ class Trainer:
         values = dict(values)
         update = _Update(self, values)
         for parameter in self._chain:
-            update(parameter.name, counts[parameter.name == "transition"])
+            update(parameter.name, counts[0 if parameter.name == "initial" else 1])
         if self._closed_emission:
             self.structure.emission.fit(self.dataset.y, counts[2], update, rough=False)
         if self.numerical:
@@ -88,7 +87,7 @@ class Trainer:
         structure.emission.fit(self.dataset.y, weights, guesses, rough=True)
         values = structure.initial.start(first) | structure.transition.start(moves)
         for name, parameter in structure.parameters.items():
-            values |= parameter.start(guesses.current.get(name, np.nan))
+            values |= parameter.start(guesses.current.get(name, np.array(np.nan)))
         return values
 
     def _expectation(self, space: Space, values: Values, counts: Counts) -> Callable:
@@ -126,7 +125,7 @@ class Trainer:
     def quasi_newton(
         self, values: Values, counts: Counts, iterations: int, tolerance: float
     ) -> tuple[Values, list[float]]:
-        """Climb the objective itself with L-BFGS; return the values and each iteration's objective."""
+        """Climb the objective itself with L-BFGS; return the values and the objective's history."""
         space = Space(self.learned, values)
         expectation = self._expectation(space, values, counts)
         penalised = Space(self._penalised, values) if self._penalised else None
@@ -137,9 +136,9 @@ class Trainer:
                 total, counts = self.engine(trial).expected_counts()
             except FloatingPointError:
                 return -np.inf, theta
-            return total + (penalised.log_penalty(trial) if penalised else 0.0), expectation(
-                theta, counts
-            )[1]
+            if penalised is not None:
+                total += penalised.log_penalty(trial)
+            return total, expectation(theta, counts)[1]
 
         theta, history = _ascend(objective, space, iterations, tolerance)
         return values | space.values(theta), history

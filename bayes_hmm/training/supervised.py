@@ -1,17 +1,20 @@
 """Estimates from sequences whose states are all known."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bayes_hmm.data import read
-from bayes_hmm.data.values import distinct
+from bayes_hmm.data.reading import aligned
+from bayes_hmm.data.values import count_from_zero, distinct
 from bayes_hmm.emissions import Family
+from bayes_hmm.emissions.family import check_family
 from bayes_hmm.hmm import HMM
-from bayes_hmm.inference.engine import form_of
 from bayes_hmm.structure import ALLOWED
-from bayes_hmm.training.baum_welch import training_data
+from bayes_hmm.training.baum_welch import refuse_group_terms, training_data
 from bayes_hmm.training.result import warn, warn_about
 from bayes_hmm.training.run import Run
 from bayes_hmm.training.steps import Counts, Trainer
@@ -56,16 +59,14 @@ def supervised(
     if not 0 <= pseudocount < np.inf:
         raise ValueError(f"pseudocount must be zero or positive, not {pseudocount}")
     if state_names is None and n_states is None:
-        raw = read(y, getattr(emission, "ndim", 0), known_states=states).known_states
-        declared = getattr(getattr(states, "dtype", None), "categories", None)
-        found = distinct(raw) if declared is None else tuple(declared)  # type: ignore[arg-type]
-        numbered = all(type(x) is int for x in found) and found == tuple(range(len(found)))
-        state_names, n_states = (None, len(found)) if numbered else (found, None)
+        found = _labels(y, states, emission)
+        state_names, n_states = (None, len(found)) if count_from_zero(found) else (found, None)
     data = {**data, "known_states": states}
     dataset = training_data(
         y, emission, initial, transition, data, n_states=n_states, states=state_names
     )
     structure, trainer = dataset.structure, Trainer(dataset, pseudocount=pseudocount)
+    refuse_group_terms(structure)
     allowed = dataset.inputs.steps.pop(ALLOWED)
     for step in np.flatnonzero(allowed.sum(1) > 1)[:1]:
         raise ValueError(
@@ -78,11 +79,10 @@ def supervised(
         np.full(k, 1 / k), np.full((k, k), 1 / k), counts[2], np.random.default_rng(random_seed)
     )
     # One M-step is the answer, unless a mixture's components are still hidden.
-    for _ in range(1000):
+    mixed = any(name.endswith("weights") for name in structure.slots)
+    for _ in range(1000 if mixed else 1):
         before, values = values, trainer.maximise(values, counts, 1000)
-        if not any("weights" in name for name in values) or all(
-            np.allclose(x, before[name], rtol=1e-7, atol=0) for name, x in values.items()
-        ):
+        if all(np.allclose(x, before[name], rtol=1e-7, atol=0) for name, x in values.items()):
             break
     dataset.inputs.steps[ALLOWED] = allowed
     if (engine := trainer.engine(values)).log_likelihood() == -np.inf:
@@ -90,27 +90,27 @@ def supervised(
     warn_about(trainer, Run(values, visits=counts[2].sum(0)))
     if counts[1].ndim == 2 and not pseudocount and dataset.n_steps > len(dataset.data.starts):
         for state in np.flatnonzero((counts[1].sum(1) == 0) & counts[2].any(0))[:1]:
-            warn(
-                f"State {structure.states.listed()[state]!r} is never followed by another step, so its transitions are uniform."
-            )
+            name = structure.states.listed()[state]
+            warn(f"State {name!r} is never followed by another step, so its moves are uniform.")
     return HMM(*structure.export(values), structure.states.names)
 
 
+def _labels(y: Any, states: Any, emission: Family) -> tuple:
+    """The categories of a pandas categorical, or else the labels that occur."""
+    if isinstance(states, pd.Series | pd.Categorical) and states.dtype == "category":
+        return tuple(states.dtype.categories)
+    check_family(emission, "The emission")
+    return distinct(aligned(states, "states", read(y, emission.ndim)))
+
+
 def _counts(trainer: Trainer, allowed: np.ndarray) -> Counts:
-    dataset, form, k = trainer.dataset, form_of(trainer.dataset), trainer.structure.k
+    """What the E-step would return for this one path."""
+    dataset, structure, k = trainer.dataset, trainer.structure, trainer.structure.k
     path, starts, weights = allowed.argmax(1), dataset.data.starts, allowed * 1.0
     later = np.delete(np.arange(len(path)), starts)
-    rows = {"kk": 0 * later, "tkk": later}.get(form.transition)
-    rows = dataset.transition_rows[later].astype(np.int64) if rows is None else rows  # type: ignore[index]
-    n_rows = {"kk": 1, "tkk": len(path)}.get(form.transition) or len(
-        dataset.inputs.tables["transition:gaps"]
-    )
-    moves = (
-        np.bincount((rows * k + path[later - 1]) * k + path[later], minlength=n_rows * k * k) * 1.0
-    )
-    first = weights[starts]
-    return [
-        first.sum(0) if form.initial == "k" else first,
-        moves.reshape((k, k) if form.transition == "kk" else (-1, k, k)),
-        weights,
-    ]
+    cells, shape = path[later - 1] * k + path[later], [k, k]
+    if structure.transition.varies:
+        matrix = later if dataset.transition_rows is None else dataset.transition_rows[later]
+        cells, shape = cells + matrix.astype(np.int64) * k * k, [dataset.n_matrices, k, k]
+    moves = np.bincount(cells, minlength=math.prod(shape)).reshape(shape) * 1.0
+    return [weights[starts] if structure.initial.varies else weights[starts].sum(0), moves, weights]

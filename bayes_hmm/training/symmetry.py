@@ -7,6 +7,7 @@ import numpy as np
 
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.parameters.regression import Linear
+from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.space import Space
 from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.programs import Arrays
@@ -70,7 +71,7 @@ def exchangeable(dataset: Dataset, values: Arrays) -> list[np.ndarray]:
         (pattern, state_axes(v))
         for v in structure.variables.values()
         if v.name != against_first_state(structure)
-        for pattern in (v.known, getattr(v, "concentration", v.free))
+        for pattern in (v.known, v.concentration if isinstance(v, Simplex) else v.free)
         if np.ptp(np.nan_to_num(pattern * 1.0, nan=-1e300)) > 0
     ]
     for parameter in structure.everything:

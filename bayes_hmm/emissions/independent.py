@@ -1,0 +1,241 @@
+"""Columns that each have their own family."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm.data import BadValue, Raw
+from bayes_hmm.emissions.categorical import Categorical
+from bayes_hmm.emissions.family import Family, Update, check_family
+from bayes_hmm.parameters.domains import Slot, Typical
+from bayes_hmm.programs import Arrays, Key, Symbols
+
+
+class Independent(Family):
+    """Several columns that are independent given the state, each with its own family.
+
+    Name each part after its column, as in ``Independent(step=Gamma(), angle=VonMises())``.
+    Arrays are matched by position. A part that is a vector takes its own `columns`, or else the
+    columns that no other part names. Its parameters are named like ``step_mu``.
+    """
+
+    parameters = {}
+    ndim = 1
+
+    def __init__(self, /, **parts: Family) -> None:
+        if not parts:
+            raise ValueError("Independent needs a family for each column, as in a=bh.Normal()")
+        for name, part in parts.items():
+            check_family(part, name)
+            if isinstance(part.unmixed, Independent):
+                raise ValueError(f"List the parts of {name} directly, in one Independent")
+        super().__init__()
+        self.parts = parts
+
+    def __getattr__(self, name: str) -> Any:
+        for label, part in vars(self).get("parts", {}).items():
+            if name == label:
+                return part
+            if name.startswith(f"{label}_") and name in self.slots():
+                return self.slots()[name].spec
+        return super().__getattr__(name)
+
+    def __getitem__(self, name: str) -> Family:
+        return self.parts[name]
+
+    def _with(self, parts: dict[str, Family]) -> Self:
+        new = copy.copy(self)
+        new.parts = parts
+        return new
+
+    def options(self) -> dict[str, Any]:
+        return dict(self.parts)
+
+    @property
+    def key(self) -> Key:
+        return type(self), *[(name, part.key, str(at)) for name, part, at in self._layout()]
+
+    @property
+    def closed_form(self) -> bool:
+        return all(part.closed_form for part in self.parts.values())
+
+    def exact_on(self, y: np.ndarray) -> bool:
+        return all(part.exact_on(y[:, at]) for _, part, at in self._layout())
+
+    def _layout(self) -> Iterator[tuple[str, Family, int | slice]]:
+        """Each part, and its columns among the encoded observations."""
+        start = 0
+        for name, part in self.parts.items():
+            width = part.width if part.ndim else 1
+            yield name, part, slice(start, start + width) if part.ndim else start
+            start += width
+
+    def column_names(self) -> list:
+        names = []
+        for name, part in self.parts.items():
+            columns = part.column_names() if part.ndim else [name]
+            names += [f"{name}_{x}" if isinstance(x, int) else x for x in columns]
+        return names
+
+    def _own(self, name: str, named: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: named[f"{name}_{key}"]
+            for key in self.parts[name].slots()
+            if f"{name}_{key}" in named
+        }
+
+    def slots(self) -> dict[str, Slot]:
+        slots = {}
+        for name, part in self.parts.items():
+            for key, slot in part.slots().items():
+                if f"{name}_{key}" in slots:
+                    raise ValueError(f"Two parameters would both be named {name}_{key}")
+                axes = tuple(axis._replace(name=f"{name}_{axis.name}") for axis in slot.axes)
+                slots[f"{name}_{key}"] = slot._replace(axes=axes)
+        return slots
+
+    def with_specs(self, specs: Mapping[str, Any]) -> Self:
+        return self._with(
+            {name: x.with_specs(self._own(name, specs)) for name, x in self.parts.items()}
+        )
+
+    def _split(self, raw: Raw) -> dict[str, Raw]:
+        if raw.columns and any(isinstance(column, str) for column in raw.columns):
+            positions = self._positions_by_name(raw.columns)
+        else:
+            positions = self._positions_in_order(raw.values.shape[1])
+        return {
+            name: raw.select(positions[name], scalar=not part.ndim)
+            for name, part in self.parts.items()
+        }
+
+    def _positions_by_name(self, columns: tuple) -> dict[str, list[int]]:
+        wanted = {
+            name: part.unmixed._columns if part.ndim else [name]
+            for name, part in self.parts.items()
+        }
+        named = [column for own in wanted.values() for column in own or ()]
+        for column in named:
+            if column not in columns:
+                raise ValueError(f"y has no column {column!r}; it has {list(columns)}")
+        if len(unnamed := [name for name, own in wanted.items() if own is None]) > 1:
+            raise ValueError(f"Give {' and '.join(unnamed)} their columns=, to tell them apart")
+        rest = [column for column in columns if column not in named]
+        if unnamed and not rest:
+            raise ValueError(f"y has no columns left for {unnamed[0]}; it has {list(columns)}")
+        return {name: [columns.index(x) for x in own or rest] for name, own in wanted.items()}
+
+    def _positions_in_order(self, n_columns: int) -> dict[str, list[int]]:
+        known = [part.unmixed._width if part.ndim else 1 for part in self.parts.values()]
+        rest = n_columns - sum(width or 0 for width in known)
+        widths = [width or rest for width in known]
+        if sum(widths) != n_columns or min(widths) < 1:
+            raise ValueError(
+                f"y has {n_columns} columns, which do not match the parts {list(self.parts)}"
+            )
+        bounds = pairwise(accumulate(widths, initial=0))
+        return {name: list(range(*own)) for name, own in zip(self.parts, bounds, strict=True)}
+
+    def _each(self, raw: Raw, method: str) -> dict[str, Any]:
+        results = {}
+        for name, own in self._split(raw).items():
+            try:
+                results[name] = getattr(self.parts[name], method)(own)
+            except BadValue as error:
+                raise BadValue(error.row, error.value, f"in {name!r}, {error.problem}") from None
+        return results
+
+    def adapted(self, raw: Raw) -> Self:
+        return self._with(self._each(raw, "adapted"))
+
+    def numbers(self, raw: Raw) -> np.ndarray:
+        return np.column_stack(
+            [np.asarray(x, np.float64) for x in self._each(raw, "numbers").values()]
+        )
+
+    def decode(self, y: np.ndarray) -> pd.DataFrame:
+        columns = []
+        for _, part, at in self._layout():
+            own = y[:, at].astype(np.int64) if part.support.discrete else y[:, at]
+            columns.append(pd.DataFrame(part.decode(own)))
+        return pd.concat(columns, axis=1).set_axis(self.column_names(), axis=1)
+
+    def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        fixed: dict[str, np.ndarray] = {}
+        long: dict[str, np.ndarray] = {}
+        for name, part, at in self._layout():
+            own_fixed, own_long = part.prepare(y[:, at])
+            fixed |= {f"{name}:{key}": x for key, x in own_fixed.items()}
+            long |= {f"{name}:{key}": x for key, x in own_long.items()}
+        return fixed, long
+
+    def log_density(
+        self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols
+    ) -> TensorVariable:
+        total = 0.0
+        for name, part, at in self._layout():
+            own = {
+                k.removeprefix(f"{name}:"): x for k, x in extra.items() if k.startswith(f"{name}:")
+            }
+            total += part.log_density(self._own(name, p), y[:, at], batch, own)
+        return total
+
+    @staticmethod
+    def _side_by_side(parts: list[np.ndarray]) -> np.ndarray:
+        parts = [np.atleast_3d(x) for x in parts]
+        n = max(len(x) for x in parts)
+        return np.concatenate([np.broadcast_to(x, (n, *x.shape[1:])) for x in parts], axis=2)
+
+    def mean(self, p: Arrays) -> np.ndarray:
+        """NaN for the columns, such as symbols and angles, that have no mean."""
+        means = []
+        for name, part in self.parts.items():
+            own = self._own(name, p)
+            if isinstance(part.unmixed, Categorical):
+                means.append(np.full(own["p"].shape[:2], np.nan))
+            else:
+                means.append(part.mean(own))
+        return self._side_by_side(means)
+
+    def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        low, high = zip(
+            *(x.cdf(self._own(name, p), y[:, at]) for name, x, at in self._layout()), strict=True
+        )
+        return self._side_by_side(list(low)), self._side_by_side(list(high))
+
+    def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return np.column_stack(
+            [x.draw(self._own(name, p), states, rng) for name, x in self.parts.items()]
+        )
+
+    def fit(self, y: np.ndarray, weights: np.ndarray, update: Update, *, rough: bool) -> None:
+        for name, part, at in self._layout():
+            renamed = _Renamed(update, name, self._own(name, update.current))
+            part.fit(np.ascontiguousarray(y[:, at]), weights, renamed, rough=rough)
+
+    def features(self, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return np.column_stack([part.features(y[:, at], rng) for _, part, at in self._layout()])
+
+    def typical(self, y: np.ndarray, counts: np.ndarray) -> dict[str, Typical]:
+        return {
+            f"{name}_{key}": found
+            for name, part, at in self._layout()
+            for key, found in part.typical(y[:, at], counts).items()
+        }
+
+
+class _Renamed:
+    """An `Update` as one part of an `Independent` sees it."""
+
+    def __init__(self, update: Update, part: str, current: dict[str, np.ndarray]) -> None:
+        self._update, self._part, self.current, self.rng = update, part, current, update.rng
+
+    def __call__(
+        self, name: str, top: Any, bottom: Any = 1.0, then: Callable | None = None
+    ) -> np.ndarray:
+        return self._update(f"{self._part}_{name}", top, bottom, then)
