@@ -34,10 +34,13 @@ class Draws(Sequence):
         return len(next(iter(self.stored.values())))
 
     def __getitem__(self, draw: Any) -> Any:
-        if draw >= len(self):
-            raise IndexError(draw)
         values = {name: x[draw, ...] for name, x in self.stored.items()}
         return {**self.known, **values} if self.derive is None else self.derive(values)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Each of the models' numbers, with the draws along a first axis."""
+        every = list(self)
+        return {name: np.array([values[name] for values in every]) for name in every[0]}
 
     def thinned(self, count: int | None) -> "Draws":
         """At most `count` draws, evenly spread over the chains."""
@@ -56,13 +59,14 @@ def batches[T](function: Callable[[range], T], count: int, cells: int) -> Iterat
     return ordered_map(function, ranges) if cells >= _THREADED_CELLS else map(function, ranges)
 
 
-def stacked(function: Callable[[int], np.ndarray], count: int, cells: int) -> np.ndarray:
-    result, start = None, 0
+def stacked(function: Callable[[int], Any], count: int, cells: int) -> np.ndarray:
+    result, start = np.empty(0), 0
     for part in batches(lambda draws: np.array([function(i) for i in draws]), count, cells):
-        result = np.empty((count, *part.shape[1:]), part.dtype) if result is None else result
+        if start == 0:
+            result = np.empty((count, *part.shape[1:]), part.dtype)
         result[start : start + len(part)] = part
         start += len(part)
-    return result  # type: ignore[return-value]
+    return result
 
 
 def mean(function: Callable[[int], Any], count: int, cells: int) -> Any:
@@ -75,36 +79,34 @@ def mean(function: Callable[[int], Any], count: int, cells: int) -> Any:
     return sum(batches(total, count, cells)) / count
 
 
-def tail_of(probability: float) -> float:
+def band(function: Callable[[int], np.ndarray], count: int, cells: int, probability: float) -> Band:
+    """The mean and the interval. Only the tails are kept, of fewer draws if they are too large."""
     if not 0 < probability < 1:
         raise ValueError(f"interval must be a probability between 0 and 1, not {probability!r}")
-    return (1 - probability) / 2
-
-
-def band(function: Callable[[int], np.ndarray], count: int, cells: int, probability: float) -> Band:
-    """The mean and the interval, keeping only the tails, and thinning if even those are too large."""
-    tail = tail_of(probability)
+    tail = (1 - probability) / 2
     stride = max(1, min(count // 100, math.ceil(4 * tail * count * cells / _TAIL_CELLS)))
-    kept = max(1, math.ceil(tail * len(range(0, count, stride))))
-    total, pool, size = 0.0, [], 0
+    # Rounded first, so that a hair above a whole number of draws does not count as one more.
+    kept = max(1, math.ceil(round(tail * len(range(0, count, stride)), 6)))
 
     def work(draws: range) -> tuple[np.ndarray, np.ndarray]:
         values = np.array([function(i) for i in draws])
-        return values.sum(0), values[-draws[0] % stride :: stride]
+        return values.sum(0), values.reshape(len(draws), -1)[-draws[0] % stride :: stride].T
 
-    def tails() -> np.ndarray:
-        values = np.concatenate([part.reshape(len(part), -1).T for part in pool], axis=1)
-        values.sort()
-        return (
-            values
-            if values.shape[1] <= 2 * kept
-            else np.concatenate([values[:, :kept], values[:, -kept:]], axis=1)
-        )
-
+    total = np.zeros(())
+    pool: list[np.ndarray] = []
     for subtotal, values in batches(work, count, cells):
-        total, size = total + subtotal, size + len(values)
-        pool += [values] * bool(len(values))
-        if size >= 4 * kept:
-            pool, size = [tails().T], 2 * kept
-    ends, shape = tails(), np.shape(total)
-    return Band(total / count, ends[:, kept - 1].reshape(shape), ends[:, -kept].reshape(shape))
+        total = total + subtotal
+        pool.append(values)
+        if sum(part.shape[1] for part in pool) >= 4 * kept:
+            pool = [_tails(pool, kept)]
+    ends = _tails(pool, kept).reshape(*total.shape, -1)
+    return Band(total / count, ends[..., kept - 1].copy(), ends[..., -kept].copy())
+
+
+def _tails(parts: list[np.ndarray], kept: int) -> np.ndarray:
+    """The `kept` least and greatest of each row, in order."""
+    values = np.ascontiguousarray(np.concatenate(parts, axis=1))
+    values.sort()
+    if values.shape[1] <= 2 * kept:
+        return values
+    return np.concatenate([values[:, :kept], values[:, -kept:]], axis=1)

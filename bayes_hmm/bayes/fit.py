@@ -19,6 +19,7 @@ from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.parallel import threads
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.space import Space
+from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.training.baum_welch import best_runs, training_data
 from bayes_hmm.training.result import warn
 from bayes_hmm.training.run import DROPPED, Run
@@ -27,6 +28,7 @@ from bayes_hmm.training.steps import Trainer, Values
 
 _DATA = ("lengths", "groups", "covariates", "times", "known_states")
 _CAREFUL = 0.98
+_DRAWS, _MORE_DRAWS = 1000, 3000
 
 
 def build_model(
@@ -62,7 +64,7 @@ def fit(
     states: Sequence | None = None,
     sticky: float = 0.0,
     n_starts: int | None = None,
-    draws: int = 1000,
+    draws: int | None = None,
     tune: int | None = None,
     chains: int = 4,
     cores: int | None = None,
@@ -82,7 +84,10 @@ def fit(
         As for `baum_welch`. Parameters without a prior get a weak one, scaled to the data.
     sticky : float
         Add this to the diagonal of the transitions' Dirichlet prior, to favour long visits.
-    draws, tune, chains, cores, random_seed, progressbar, compute_convergence_checks
+    draws : int, optional
+        For each chain. By default 1,000, and 3,000 in a second run if the checks find that R-hat
+        or the effective sample size falls a little short.
+    tune, chains, cores, random_seed, progressbar, compute_convergence_checks
         As for `pymc.sample`.
     target_accept : float, optional
         By default 0.8, and 0.98 in a second run if the first one diverges.
@@ -94,58 +99,65 @@ def fit(
     -------
     Posterior
     """
-    if min(draws, chains) < 1:
-        raise ValueError("draws and chains must be at least 1")
+    settings = options.pop("nuts", {})
+    target_accept = settings.get("target_accept", target_accept)
+    if any(count is not None and count < 1 for count in (draws, chains, cores, n_starts)):
+        raise ValueError("draws, chains, cores and n_starts must be at least 1")
+    if target_accept is not None and not 0 < target_accept < 1:
+        raise ValueError(f"target_accept must be between 0 and 1, not {target_accept!r}")
     data = {name: options.pop(name) for name in _DATA if name in options}
     dataset = _dataset(
         y, emission, initial, transition, data, n_states=n_states, states=states, sticky=sticky
     )
-    structure, rng = dataset.structure, np.random.default_rng(random_seed)
+    rng = np.random.default_rng(random_seed)
     progressbar = not options.pop("quiet", False) and progressbar
-    spreads = [v for x in structure.everything if isinstance(x, Linear) for v in x.variables[1:]]
-    runs = best_runs(Trainer(dataset, held=spreads), n_starts, rng, 200, 1e-3, bool(progressbar))
+    # Group terms have no useful mode, so the search leaves them out.
+    grouped = [
+        v for x in dataset.structure.everything if isinstance(x, Linear) for v in x.variables[1:]
+    ]
+    runs = best_runs(Trainer(dataset, held=grouped), n_starts, rng, 200, 1e-3, bool(progressbar))
+    target = _target(dataset, runs[0].values, grouped)
+    model = partial(pymc_model, dataset, target.space, target.scales)
 
-    # Maximum likelihood often lies on a boundary, so find the posterior's own mode from near it.
-    anchor = {name: v.start(runs[0].values[name]) for name, v in structure.variables.items()}
-    space = Space(structure.learned, anchor)
-    target = Target(dataset, space)
-    frozen = [v in spreads and v.name.endswith("_sigma") for v in space.variables]
-    target.whiten(np.repeat(frozen, [v.size for v in space.variables]))
-    model = partial(pymc_model, dataset, space, target.scales)
-
-    settings = options.pop("nuts", {})
-    target_accept = settings.get("target_accept", target_accept)
-    common = {
-        "draws": draws,
-        "tune": tune,
-        "chains": chains,
-        "progressbar": progressbar,
-        "cores": cores or min(chains, threads()),
-    }
+    through_pymc = bool(options) or target.program.kernel is None
+    options |= {"draws": draws or _DRAWS, "tune": tune, "chains": chains}
+    options |= {"progressbar": progressbar, "cores": cores or min(chains, threads())}
+    settings = settings | {"target_accept": target_accept or (0.9 if grouped else 0.8)}
     began = perf_counter()
-    for accept in [target_accept] if target_accept else [0.9 if spreads else 0.8, _CAREFUL]:
-        run = {
-            **common,
-            "seed": int(rng.integers(2**31)),
-            "settings": settings | {"target_accept": accept},
-        }
-        if options or target.program.kernel is None:
-            idata, values = _with_pymc(model(), target, **run, **options)
-        else:
-            idata, values = _with_kernel(target, **run)
-        if not checks.divergences(idata):
-            break
-    attrs = idata.posterior.attrs | {"sampling_time": perf_counter() - began}
-    idata["posterior"] = trace.posterior_group(dataset, relabel.relabelled(dataset, values), attrs)
-    idata["observed_data"] = trace.observed_group(dataset)
 
-    posterior = Posterior._of(dataset, idata, model)
-    posterior.modes = _modes(dataset, runs)
+    def sample() -> Posterior:
+        seed = int(rng.integers(2**31))
+        if through_pymc:
+            idata, values = _with_pymc(model(), target, settings, seed, options)
+        else:
+            idata, values = _with_kernel(target, settings, seed, options)
+        sampled = idata.posterior.to_dataset().assign_attrs(sampling_time=perf_counter() - began)
+        values = relabel.relabelled(dataset, values)
+        idata["posterior"] = trace.posterior_group(dataset, values, sampled)
+        return Posterior._of(dataset, idata, model)
+
+    posterior = sample()
+    if target_accept is None and checks.divergences(posterior.idata):
+        settings["target_accept"] = _CAREFUL
+        posterior = sample()
+    if draws is None and compute_convergence_checks and posterior._convergence.needs_more_draws:
+        options["draws"] = _MORE_DRAWS
+        posterior = sample()
+    posterior.modes, posterior._runs = _modes(dataset, runs), runs
     if compute_convergence_checks:
-        posterior._rivals = checks.rival_modes(dataset, runs, posterior._draws)
         for problem in posterior.diagnose():
             warn(problem)
     return posterior
+
+
+def _target(dataset: Dataset, best: Values, grouped: list[Variable]) -> Target:
+    """Maximum likelihood often lies on a boundary, so find the posterior's mode from near it."""
+    structure = dataset.structure
+    anchor = {name: v.start(best[name]) for name, v in structure.variables.items()}
+    target = Target(dataset, Space(structure.learned, anchor))
+    spreads = [v in grouped and v.name.endswith("_sigma") for v in structure.learned]
+    target.whiten(np.repeat(spreads, [v.size for v in structure.learned]))
+    return target
 
 
 def _dataset(*arguments: Any, **options: Any) -> Dataset:
@@ -155,35 +167,32 @@ def _dataset(*arguments: Any, **options: Any) -> Dataset:
     return dataset
 
 
-def _with_kernel(target: Target, settings: dict, **options: Any) -> tuple[xr.DataTree, Values]:
+def _with_kernel(
+    target: Target, settings: dict, seed: int, options: dict
+) -> tuple[xr.DataTree, Values]:
     settings = {"maxdepth" if name == "max_treedepth" else name: x for name, x in settings.items()}
-    idata = nuts.sample(target, **options, **settings)
+    idata = nuts.sample(target, seed=seed, **options, **settings)
     z = idata.posterior["z"].to_numpy()
     if z.shape[1] < options["draws"] or np.isnan(z).any():
         raise KeyboardInterrupt  # nutpie swallows it, and returns what it has.
-    values = target.space.many_values(target.theta(z.reshape(-1, z.shape[2])))
-    return idata, {name: x.reshape(*z.shape[:2], *x.shape[1:]) for name, x in values.items()}
+    return idata, target.space.many_values(target.theta(z.reshape(-1, z.shape[2])))
 
 
 def _with_pymc(
-    model: pm.Model, target: Target, settings: dict, seed: int, **options: Any
+    model: pm.Model, target: Target, settings: dict, seed: int, options: dict
 ) -> tuple[xr.DataTree, Values]:
-    options.setdefault("initvals", target.space.values(target.theta(np.zeros(target.space.size))))
-    idata = pm.sample(
-        model=model, random_seed=seed, nuts=settings, compute_convergence_checks=False, **options
-    )
-    return idata, {v.name: idata.posterior[v.name].to_numpy() for v in target.space.variables}
+    mode = target.space.values(target.theta(np.zeros(target.space.size)))
+    options = {"initvals": mode, "compute_convergence_checks": False} | options
+    idata = pm.sample(model=model, random_seed=seed, nuts=settings, **options)
+    return idata, trace.flattened(idata.posterior.to_dataset(), mode)
 
 
 def _modes(dataset: Dataset, runs: list[Run]) -> list[tuple[float, HMM]]:
-    structure, modes = dataset.structure, []
+    structure = dataset.structure
+    modes: list[tuple[float, HMM]] = []
     for run in runs:
-        if (
-            run.reason != DROPPED
-            and np.isfinite(run.objective)
-            and all(abs(run.log_likelihood - x) > 0.05 for x, _ in modes)
-        ):
-            modes.append(
-                (run.log_likelihood, HMM(*structure.export(run.values), structure.states.names))
-            )
+        finished = run.reason != DROPPED and np.isfinite(run.objective)
+        if finished and all(abs(run.log_likelihood - x) > 0.05 for x, _ in modes):
+            hmm = HMM(*structure.export(run.values), structure.states.names)
+            modes.append((run.log_likelihood, hmm))
     return modes

@@ -12,9 +12,10 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
 
 from bayes_hmm import emissions, programs
+from bayes_hmm.bayes.evaluator import stand_ins
 from bayes_hmm.distribution.densities import (
     general_log_emission,
     is_stacked,
@@ -48,41 +49,48 @@ _EQUIVALENTS: dict[Any, tuple[type[Family], Callable[..., Symbols]]] = {
     pm.MvNormal: (emissions.MvNormal, lambda mu, cov: {"mu": mu, "cov": cov}),
 }
 
-type MakeFamily = Callable[[Arrays, int, np.ndarray], Family]
 
-
-def family_of(components: Sequence[TensorVariable], free: set) -> tuple[Symbols, MakeFamily]:
-    """The tensors that the emission depends on, and how to make a family from their values."""
+def _equivalent(components: Sequence[TensorVariable]) -> tuple[type[Family], Symbols] | None:
+    """The library's own family for a distribution that is constant in time, and its parameters."""
     steady = steady_parameters(components)
     for distribution, (family, convert) in _EQUIVALENTS.items():
         if steady is not None and isinstance(components[0].owner.op, distribution):
-            tensors = {name: x.astype("float64") for name, x in convert(*steady).items()}
-            return tensors, lambda p, k, y, family=family: family(
-                **{name: np.broadcast_to(x, (k, *x.shape[1:])) for name, x in p.items()}
-            )  # type: ignore[misc]
+            return family, convert(*steady)
+    return None
 
-    def is_random(x: TensorVariable) -> bool:
+
+def emission_tensors(components: Sequence[TensorVariable], free: set) -> Symbols:
+    """The tensors through which the emission depends on the `free` variables and on data."""
+    if equivalent := _equivalent(components):
+        return {name: x.astype("float64") for name, x in equivalent[1].items()}
+    found = dict.fromkeys(leaf for x in components for leaf in _leaves(x, free))
+    return {f"emission_{i}": leaf for i, leaf in enumerate(found)}
+
+
+def family_of(
+    components: Sequence[TensorVariable], tensors: Symbols, values: Arrays, k: int, y: np.ndarray
+) -> Family:
+    """The emission, at these `values` of its `emission_tensors`."""
+    own = {name: values[name] for name in tensors}
+    if equivalent := _equivalent(components):
+        per_state = {name: np.broadcast_to(x, (k, *x.shape[1:])) for name, x in own.items()}
+        return equivalent[0](**per_state)
+    return Foreign(components, tensors, own, k, y)
+
+
+def _leaves(x: TensorVariable, free: set) -> list[TensorVariable]:
+    """The largest parts of a distribution's graph that hold no distribution themselves."""
+
+    def is_distribution(x: TensorVariable) -> bool:
         return x.owner is not None and isinstance(x.owner.op, RNGConsumerOp) and x not in free
 
-    def leaves(x: TensorVariable) -> list[TensorVariable]:
-        if not any(map(is_random, ancestors([x], blockers=free))):
-            return (
-                [x]
-                if isinstance(x, TensorVariable)
-                and not (isinstance(x, Constant) and x.data.size == 1)
-                else []
-            )
-        plain = isinstance(x.owner.op, pt.random.op.RandomVariable)
-        inputs = (
-            x.owner.op.dist_params(x.owner)
-            if is_random(x) and (plain or x.owner.op.extended_signature)
-            else x.owner.inputs
-        )
-        return [leaf for parameter in inputs for leaf in leaves(parameter)]
-
-    found = dict.fromkeys(leaf for x in components for leaf in leaves(x))
-    tensors = {f"emission_{i}": leaf for i, leaf in enumerate(found)}
-    return tensors, lambda values, k, y: Foreign(components, tensors, values, k, y)
+    if not any(map(is_distribution, ancestors([x], blockers=free))):
+        is_number = isinstance(x, Constant) and x.data.size == 1
+        return [x] if isinstance(x, TensorVariable) and not is_number else []
+    op, inputs = x.owner.op, x.owner.inputs
+    if is_distribution(x) and (isinstance(op, RandomVariable) or op.extended_signature):
+        inputs = op.dist_params(x.owner)  # Not its size, which follows the data.
+    return [leaf for parameter in inputs for leaf in _leaves(parameter, free)]
 
 
 class Foreign(Family):
@@ -106,18 +114,23 @@ class Foreign(Family):
             description="finite, and whole if discrete",
         )
         stacked = is_stacked(components)
+        # An input with a row for each step; if T equals K, only one with an axis to spare.
         self.tied_to_data = any(
             x.shape[:1] == y.shape[:1] and (len(y) != k or x.ndim > stacked)
             for x in values.values()
         )
         self._sampler: Callable | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sampler": None}
+
     def __repr__(self) -> str:
         return f"<PyMC emission {self._components[0].owner.op}>"
 
     def arguments(self) -> dict[str, Any]:
         raise TypeError(
-            "This emission is a PyMC graph, which cannot be saved. Save the posterior, and load it with model="
+            "This emission is a PyMC graph, which cannot be saved. Save the posterior, and load "
+            "it with model="
         )
 
     @property
@@ -143,13 +156,8 @@ class Foreign(Family):
 
     def _rebuilt(self, s: Symbols, n_steps: Any = 1) -> list[TensorVariable]:
         size = (n_steps, self._k) if is_stacked(self._components) else (n_steps,)
-        replacements = {
-            x: x.type.filter_variable(s[name].astype(x.dtype)) for name, x in self._leaves.items()
-        }
-        return [
-            change_dist_size(x, size)
-            for x in graph_replace(self._components, replacements, strict=False)
-        ]
+        components = graph_replace(self._components, stand_ins(self._leaves, s), strict=False)
+        return [change_dist_size(x, size) for x in components]
 
     def log_density(
         self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -22,6 +23,11 @@ from bayes_hmm.inference import long_run, scores
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
 from bayes_hmm.inference.forecast import forecast
+from bayes_hmm.parameters.chains import Generator
+from bayes_hmm.training.run import Run
+
+_SOME_DRAWS = 1000  # Enough for results that cost more than a pass over the data.
+_MOST_CELLS = 10_000_000  # Of results that are kept for every draw.
 
 
 class Posterior:
@@ -53,21 +59,20 @@ class Posterior:
     """
 
     def __init__(self, model: pm.Model, idata: xr.DataTree, *, name: str | None = None) -> None:
-        idata, group = idata.copy(), idata["posterior"].to_dataset()
-        built = [
-            rv.owner.op.dataset for rv in model.observed_RVs if isinstance(rv.owner.op, ObservedRV)
-        ]
+        idata, group = idata.copy(), idata.children["posterior"].to_dataset()
+        built = [x.owner.op for x in model.observed_RVs if isinstance(x.owner.op, ObservedRV)]
         if built:
-            by_chain = {v.name: group[v.name].to_numpy() for v in built[0].structure.learned}
-            idata["posterior"] = trace.posterior_group(
-                built[0], relabel.relabelled(built[0], by_chain), group.attrs
-            )
-            self._setup(built[0], idata, lambda: model)
-            return
-        own = Handwritten(model, group, name)
-        idata["posterior"] = own.relabelled(group)
-        self._setup(own.dataset, idata, lambda: model, own.draws(), own.rv.name)
-        self._names = list(own.stored)
+            dataset = built[0].dataset
+            learned = [v.name for v in dataset.structure.learned]
+            values = relabel.relabelled(dataset, trace.flattened(group, learned))
+            idata["posterior"] = trace.posterior_group(dataset, values, group)
+            self._setup(dataset, idata, None)
+        else:
+            own = Handwritten(model, group, name)
+            idata["posterior"] = own.relabelled(group)
+            self._setup(own.dataset, idata, None, own.draws(), own.rv.name)
+            self._names = list(own.stored)
+        self.model = model
 
     @classmethod
     def _of(cls, *arguments: Any) -> "Posterior":
@@ -85,20 +90,32 @@ class Posterior:
     ) -> None:
         self.idata, self._dataset, self._structure = idata, dataset, dataset.structure
         self._make_model, self._name = make_model, name
-        self._names = list(idata.posterior.data_vars)
+        group = idata.children["posterior"].to_dataset()
+        self._names = [str(name) for name in group.data_vars]
+        self._draws = draws or Draws(trace.flattened(group, self._names), dataset.structure.known)
         self.modes: list[tuple[float, HMM]] = []
-        self._rivals: list[str] = []
-        if draws is None:
-            flat = {
-                k: x.to_numpy().reshape(-1, *x.shape[2:])
-                for k, x in idata.posterior.data_vars.items()
-            }
-            draws = Draws(flat, dataset.structure.known)
-        self._draws = draws
-        predictive.attach(idata, name, dataset, draws)
+        self._runs: list[Run] = []  # Of the search that came before sampling.
+        predictive.attach(idata, name, dataset, self._draws)
 
     def __repr__(self) -> str:
-        return f"<Posterior: {self.n_states} states, {len(self._draws)} draws of {', '.join(self._names)}>"
+        names = ", ".join(self._names)
+        return f"<Posterior: {self.n_states} states, {len(self._draws)} draws of {names}>"
+
+    # PyMC's graphs hold closures, which plain pickle refuses.
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+
+    @cached_property
+    def _convergence(self) -> checks.Convergence:
+        return checks.convergence(self.idata, self._names)
+
+    @cached_property
+    def _rivals(self) -> list[str]:
+        return checks.rival_modes(self._dataset, self._runs, self._draws)
 
     @cached_property
     def model(self) -> pm.Model:
@@ -124,7 +141,8 @@ class Posterior:
 
     def diagnose(self) -> list[str]:
         """Return what is wrong with the draws and what to do about it; nothing if all is well."""
-        return checks.problems(self.idata, self._names, self._dataset, self._draws) + self._rivals
+        found = checks.problems(self.idata, self._convergence, self._dataset, self._draws)
+        return found + self._rivals
 
     def loo(self, *, by: str = "step", **options: Any) -> Any:
         """Estimate predictive accuracy by leaving data out; `options` go to `arviz.loo`.
@@ -137,14 +155,9 @@ class Posterior:
         import arviz as az
 
         group = predictive.pointwise(self.idata, self._name, self._dataset, self._draws, by)
-        tree = xr.DataTree.from_dict(
-            {"posterior": self.idata.posterior.to_dataset(), "log_likelihood": group}
-        )
-        return az.loo(
-            tree,
-            **{"pointwise": True, "reff": checks.relative_efficiency(self.idata, self._names)}
-            | options,
-        )
+        groups = {"posterior": self.idata.posterior.to_dataset(), "log_likelihood": group}
+        defaults = {"pointwise": True, "reff": checks.relative_efficiency(self.idata, self._names)}
+        return az.loo(xr.DataTree.from_dict(groups), **defaults | options)
 
     def point_estimate(self) -> HMM:
         """Return the model at the posterior mean."""
@@ -152,16 +165,13 @@ class Posterior:
             raise ValueError(
                 "The parameters vary over the fitted data, so no single HMM describes them"
             )
-        stored = self._draws.stored
-        values = {
-            **self._draws.known,
-            **{name: np.where(np.ptp(x, axis=0), x.mean(0), x[0]) for name, x in stored.items()},
-        }
+        stored, values = self._draws.stored, dict(self._draws.known)
+        for name, x in stored.items():
+            values[name] = np.where(np.ptp(x, axis=0), x.mean(0), x[0])  # Known entries stay exact.
+        # A group's effect is a spread times an offset, and it is that product that is averaged.
         for name in stored:
-            if (
-                name.endswith("_offset")
-                and (sigma := name.removesuffix("offset") + "sigma") in stored
-            ):
+            sigma = name.removesuffix("offset") + "sigma"
+            if name.endswith("_offset") and sigma in stored:
                 values[name] = (stored[name] * stored[sigma][:, None]).mean(0) / values[sigma]
         return HMM(*self._structure.export(values), self.states)
 
@@ -173,7 +183,7 @@ class Posterior:
         new_groups: bool = False,
         **data: Any,
     ) -> tuple[Dataset, Callable[[int], Engine], int, int]:
-        """The data, an engine for each draw, the number of draws and the size of each one's work."""
+        """The data, an engine for each draw, the number of draws and the size of one's work."""
         dataset, models = self._dataset, self._draws.thinned(draws)
         if y is not None:
             if dataset.whole:
@@ -181,35 +191,30 @@ class Posterior:
                     "This model's parameters vary over the fitted data. For other data, call "
                     "pm.set_data and make a new bh.Posterior(model, idata)"
                 )
-            dataset = Dataset(
-                self._structure,
-                read(y, self._structure.emission.ndim, **data),
-                new_groups=new_groups,
-            )
+            sequences = read(y, self._structure.emission.ndim, **data)
+            dataset = Dataset(self._structure, sequences, new_groups=new_groups)
         elif data:
             raise ValueError(f"{', '.join(data)} describes new data, so pass y too")
 
         def engine(draw: int) -> Engine:
             rng = np.random.default_rng(draw) if dataset.inputs.new_groups else None
-            return Engine(
-                dataset, long_run.with_new_groups(models[draw], dataset.inputs, rng), backend
-            )
+            values = long_run.with_new_groups(models[draw], dataset.inputs, rng)
+            return Engine(dataset, values, backend)
 
         return dataset, engine, len(models), dataset.n_steps * self.n_states
 
     def _probabilities(
         self, name: str, y: Any, interval: float | None, draws: int | None, data: dict
     ) -> Any:
-        dataset, engine, *size = self._engines(y, draws, **data)
+        dataset, engine, count, cells = self._engines(y, draws, **data)
 
         def rows(draw: int) -> np.ndarray:
             return engine(draw).rows(name)[1]
 
         if interval is None:
-            return dataset.data.mirror(over.mean(rows, *size), self.states)
-        return Band(
-            *(dataset.data.mirror(x, self.states) for x in over.band(rows, *size, interval))
-        )
+            return dataset.data.mirror(over.mean(rows, count, cells), self.states)
+        band = over.band(rows, count, cells, interval)
+        return Band(*(dataset.data.mirror(x, self.states) for x in band))
 
     def filter(
         self, y: Any = None, *, interval: float | None = None, draws: int | None = None, **data: Any
@@ -225,30 +230,24 @@ class Posterior:
 
     def most_probable_states(self, y: Any = None, *, draws: int | None = None, **data: Any) -> Any:
         """Return the most probable state at each step."""
-        dataset, engine, *size = self._engines(y, draws, **data)
-        best = over.mean(lambda draw: engine(draw).rows("smoothed")[1], *size).argmax(1)
+        dataset, engine, count, cells = self._engines(y, draws, **data)
+        best = over.mean(lambda draw: engine(draw).rows("smoothed")[1], count, cells).argmax(1)
         return dataset.data.mirror(self._structure.states.decode(best), name="state")
 
     def viterbi(self, y: Any = None, *, draws: int | None = None, **data: Any) -> tuple[Any, float]:
         """Return the path with the highest posterior mean of ``log P(path, y)``, and that mean."""
-        dataset, engine, *size = self._engines(y, draws, **data)
-        path, log_probability = predictive.best_average_path(engine, *size)
-        return dataset.data.mirror(
-            self._structure.states.decode(path), name="state"
-        ), log_probability
+        dataset, engine, count, cells = self._engines(y, draws, **data)
+        path, log_probability = predictive.best_average_path(engine, count, cells)
+        states = self._structure.states.decode(path)
+        return dataset.data.mirror(states, name="state"), log_probability
 
     def log_likelihood(
         self, y: Any = None, *, per_sequence: bool = False, draws: int | None = None, **data: Any
     ) -> Any:
         """Return the log of the posterior mean of ``P(y)``: the score of held-out data."""
         dataset, engine, count, cells = self._engines(y, draws, **data)
-        terms = over.stacked(
-            lambda draw: (
-                engine(draw).per_sequence() if per_sequence else engine(draw).log_likelihood()
-            ),
-            count,
-            cells,
-        )
+        method = Engine.per_sequence if per_sequence else Engine.log_likelihood
+        terms = over.stacked(lambda draw: method(engine(draw)), count, cells)
         score = logsumexp(terms, 0) - np.log(count)
         return dataset.data.per_sequence(score) if per_sequence else float(score)
 
@@ -265,14 +264,11 @@ class Posterior:
 
     def pseudo_residuals(self, y: Any = None, *, draws: int | None = 200, **data: Any) -> Any:
         """Return the normal score of each observation given all the others."""
-        dataset, engine, *size = self._engines(y, draws, **data)
-        family, cdf = (
-            self._structure.emission,
-            over.mean(lambda draw: scores.predictive_cdf(engine(draw)), *size),
-        )
-        return dataset.data.mirror(
-            scores.normal_scores(cdf), family.column_names() if family.ndim else None, "residual"
-        )
+        dataset, engine, count, cells = self._engines(y, draws, **data)
+        cdf = over.mean(lambda draw: scores.predictive_cdf(engine(draw)), count, cells)
+        family = self._structure.emission
+        columns = family.column_names() if family.ndim else None
+        return dataset.data.mirror(scores.normal_scores(cdf), columns, "residual")
 
     def forecast(
         self,
@@ -290,38 +286,33 @@ class Posterior:
             raise ValueError(
                 "This model's parameters vary in time, and their future values are not known"
             )
-        _, engine, count, _ = self._engines(y, min(draws, 1000), **data)
+        _, engine, count, _ = self._engines(y, min(draws, _SOME_DRAWS), **data)
         rng = np.random.default_rng(random_seed)
         return forecast(engine, count, steps, draws, rng, future_covariates, future_times)
 
     def _long_run(
-        self, compute: Callable, covariates: Any, interval: float | None, centre: Callable = np.mean
+        self, compute: Callable, covariates: Any, interval: float | None, median: bool = False
     ) -> Any:
-        inputs = long_run.inputs_at(self._structure, covariates)
-        models = self._draws.thinned(1000 if inputs.steps else None)
-        return self._summarised(
-            [compute(long_run.moves(self._structure, x, inputs)) for x in models], interval, centre
-        )
-
-    @staticmethod
-    def _summarised(values: list, interval: float | None, centre: Callable = np.mean) -> Any:
-        if interval is None:
-            return centre(values, axis=0)
-        tail = over.tail_of(interval)
-        return Band(
-            centre(values, axis=0),
-            *np.quantile(values, [tail, 1 - tail], axis=0, method="inverted_cdf"),
+        """Summarise a function of each draw's transition probabilities or rates."""
+        structure, inputs = self._structure, long_run.inputs_at(self._structure, covariates)
+        has_rows = structure.transition.varies and not isinstance(structure.transition, Generator)
+        return _summarised(
+            lambda values: compute(long_run.moves(structure, values, inputs)),
+            self._draws.thinned(_SOME_DRAWS if has_rows else None),
+            interval,
+            median,
         )
 
     def transition_probabilities(
         self, *, covariates: Any = None, gap: float | None = None, interval: float | None = None
     ) -> Any:
         """Return the mean transition matrix, or a `Band` if `interval` is given."""
-        if gap is None and "rates" not in self._structure.variables:
+        if gap is None and not isinstance(self._structure.transition, Generator):
             return self._long_run(np.asarray, covariates, interval)
-        models = self._draws.thinned(1000)
-        return self._summarised(
-            [long_run.probabilities(self._structure, x, covariates, gap) for x in models], interval
+        return _summarised(
+            lambda values: long_run.probabilities(self._structure, values, covariates, gap),
+            self._draws.thinned(_SOME_DRAWS),
+            interval,
         )
 
     def stationary(self, *, covariates: Any = None, interval: float | None = None) -> Any:
@@ -329,11 +320,24 @@ class Posterior:
         return self._long_run(long_run.stationary, covariates, interval)
 
     def dwell_times(self, *, covariates: Any = None, interval: float | None = None) -> Any:
-        """Return the expected length of a visit: its posterior median, as the mean can be infinite."""
-        return self._long_run(long_run.dwell_times, covariates, interval, np.median)
+        """Return the posterior median of a visit's expected length, whose mean can be infinite."""
+        return self._long_run(long_run.dwell_times, covariates, interval, median=True)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write netCDF, atomically. ArviZ opens it, and `bayes_hmm.load` restores this object."""
         from bayes_hmm.bayes.storage import save_posterior
 
         save_posterior(self, path)
+
+
+def _summarised(
+    compute: Callable, models: Draws, interval: float | None, median: bool = False
+) -> Any:
+    """The mean or median of a function of the models, in a `Band` if `interval` is given."""
+    cells = compute(models[0]).size
+    models = models.thinned(max(100, _MOST_CELLS // cells))
+    values = over.stacked(lambda draw: compute(models[draw]), len(models), cells)
+    estimate = np.median(values, axis=0) if median else values.mean(0)
+    if interval is None:
+        return estimate
+    return over.band(values.__getitem__, len(values), cells, interval)._replace(estimate=estimate)

@@ -1,5 +1,6 @@
 """Quantities with a value for each draw and observation."""
 
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +15,6 @@ from bayes_hmm.inference import scores, simulation
 from bayes_hmm.inference.dataset import Dataset, Piece
 from bayes_hmm.inference.engine import Engine, call
 
-DEFERRED = ("log_likelihood", "posterior_predictive")
 MOST_TERMS = 250_000_000  # Draws times observations: 2 GB.
 
 
@@ -31,21 +31,27 @@ def _step_terms(dataset: Dataset, draws: Draws) -> np.ndarray:
 
 def _replicates(dataset: Dataset, draws: Draws) -> np.ndarray:
     # Seeded by the draws themselves, so that a seeded fit is reproducible throughout.
-    seed = np.frombuffer(
-        np.float64(sum(x.sum() for x in draws.stored.values())).tobytes(), np.uint32
-    )
+    seed = zlib.crc32(next(iter(draws.stored.values())).tobytes())
 
     def replicate(draw: int) -> np.ndarray:
-        return simulation.simulate(dataset, draws[draw], np.random.default_rng([*seed, draw]))[0]
+        return simulation.simulate(dataset, draws[draw], np.random.default_rng([seed, draw]))[0]
 
     return stacked(replicate, len(draws), _cells(dataset))
 
 
-def _observed(idata: xr.DataTree, name: str, dataset: Dataset) -> xr.DataArray:
-    given = idata.children.get("observed_data", {})
-    if name in given and given[name].shape[:1] == (dataset.n_steps,):
-        return given[name]
-    return trace.observed_group(dataset)[trace.OBSERVED_NAME]
+def _group(idata: xr.DataTree, name: str) -> xr.Dataset:
+    found = idata.children.get(name)
+    return xr.Dataset() if found is None else found.to_dataset()
+
+
+def _with_observations(group: xr.Dataset, name: str, dataset: Dataset) -> xr.Dataset:
+    """Put in the data as it is now, which may have been swapped since sampling."""
+    observed = trace.observed_group(dataset)[trace.OBSERVED_NAME]
+    if name not in group:
+        return group.assign({name: observed})
+    if np.array_equal(group[name], observed, equal_nan=True):
+        return group
+    return observed.to_dataset(name=name)
 
 
 def _steps(observed: xr.DataArray, dataset: Dataset) -> xr.DataArray:
@@ -55,29 +61,36 @@ def _steps(observed: xr.DataArray, dataset: Dataset) -> xr.DataArray:
 
 
 def attach(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws) -> None:
-    """Add the deferred groups, unless reading them by accident would take gigabytes."""
-    observed, posterior = _observed(idata, name, dataset), idata["posterior"]
-    groups = {
-        group: idata[group].to_dataset() if group in idata.children else xr.Dataset()
-        for group in DEFERRED
-    }
+    """Add the observations and the deferred groups, unless those could take gigabytes."""
+    observations = _with_observations(_group(idata, "observed_data"), name, dataset)
+    observed, posterior = observations[name], idata["posterior"]
     # PyMC's own term for a whole sequence is not a leave-one-out term.
-    groups["log_likelihood"] = groups["log_likelihood"].drop_vars(name, errors="ignore")
+    terms = _without(_group(idata, "log_likelihood"), name)
+    replicates = _group(idata, "posterior_predictive")
+    if name not in trace.without_deferred(replicates):
+        replicates = _without(replicates, name)
     if len(draws) * observed.size <= MOST_TERMS:
-        terms = trace.deferred(
-            name, partial(_step_terms, dataset, draws), _steps(observed, dataset), posterior, float
-        )
-        groups["log_likelihood"] = groups["log_likelihood"].assign(terms)
-        if name not in groups["posterior_predictive"]:
-            replicates = trace.deferred(
-                name, partial(_replicates, dataset, draws), observed, posterior, observed.dtype
-            )
-            groups["posterior_predictive"] = groups["posterior_predictive"].assign(replicates)
+        compute, steps = partial(_step_terms, dataset, draws), _steps(observed, dataset)
+        terms = terms.merge(trace.deferred(name, compute, steps, posterior, float), join="outer")
+        if name not in replicates:
+            compute = partial(_replicates, dataset, draws)
+            drawn = trace.deferred(name, compute, observed, posterior, observed.dtype)
+            replicates = replicates.merge(drawn, join="outer")
+    groups = {
+        "observed_data": observations,
+        "log_likelihood": terms,
+        "posterior_predictive": replicates,
+    }
     for group, content in groups.items():
         if content.data_vars:
             idata[group] = content
         elif group in idata.children:
             del idata[group]
+
+
+def _without(group: xr.Dataset, name: str) -> xr.Dataset:
+    """Drop a variable, and the coordinates that only it uses."""
+    return group[[other for other in group.data_vars if other != name]]
 
 
 def pointwise(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws, by: str) -> xr.Dataset:
@@ -86,8 +99,8 @@ def pointwise(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws, by:
     if by == "step":
         if name not in idata.children.get("log_likelihood", ()):
             raise ValueError(
-                f"{len(draws):,} draws of {data.n_steps:,} steps are more than {MOST_TERMS:,} terms, the limit. "
-                'Use by="sequence", fewer draws, or log_likelihood on held-out data'
+                f"{len(draws):,} draws of {data.n_steps:,} steps are more than {MOST_TERMS:,} "
+                'terms, the limit. Use by="sequence", fewer draws, or log_likelihood on new data'
             )
         return idata["log_likelihood"].to_dataset()[[name]].load()
     if by != "sequence":
@@ -99,15 +112,15 @@ def pointwise(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws, by:
     terms = stacked(
         lambda i: Engine(dataset, draws[i]).per_sequence()[kept], len(draws), _cells(dataset)
     )
-    return trace.deferred(
-        name, lambda: terms, xr.DataArray(terms[0], {"sequence": labels}), posterior, float
-    ).load()
+    coords = {dim: posterior[dim].to_numpy() for dim in trace.SAMPLE_DIMS} | {"sequence": labels}
+    shape = [len(x) for x in coords.values()]
+    return xr.Dataset({name: (list(coords), terms.reshape(shape))}, coords)
 
 
 def best_average_path(
     engine: Callable[[int], Engine], count: int, cells: int
 ) -> tuple[np.ndarray, float]:
-    """``log P(path, y)`` is linear in the logs of the three tensors, so average those and decode once."""
+    """``log P(path, y)`` is linear in the logs of the three tensors, so decode their means."""
     first = engine(0)
     whole = Piece(0, first.dataset.n_steps, slice(None), first.dataset.data.starts)
     arrays = first.arrays(whole)

@@ -15,9 +15,11 @@ from pytensor.tensor.random.op import RandomVariable
 
 from bayes_hmm.bayes.density import data_arrays, log_likelihood
 from bayes_hmm.bayes.trace import OBSERVED_NAME, coordinates, observed_dims
+from bayes_hmm.distribution.densities import uncast
 from bayes_hmm.inference import simulation
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import form_of
+from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.space import Space
 from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.programs import Symbols
@@ -79,9 +81,8 @@ class ObservedRV(RandomVariable):
 def _observed_logp(
     op: ObservedRV, values: Any, rng: Any, size: Any, *learned: Any, **kwargs: Any
 ) -> TensorVariable:
-    if not (
-        isinstance(values[0], Constant) and np.array_equal(values[0].data, op.y, equal_nan=True)
-    ):
+    value = uncast(values[0])
+    if not isinstance(value, Constant) or not np.array_equal(value.data, op.y, equal_nan=True):
         raise NotImplementedError(
             "This model is tied to its data; use bh.HiddenMarkov to swap data in a model"
         )
@@ -116,7 +117,9 @@ def _register(
     model: pm.Model, variable: Variable, c: Symbols, anchor: np.ndarray, scales: np.ndarray
 ) -> TensorVariable:
     prior = variable.distribution(c)
-    if prior is None:  # Known or tied entries make it no standard distribution.
+    # A sparse prior's draws can round to zero, where PyMC's Dirichlet has no density.
+    sparse = isinstance(variable, Simplex) and (variable.concentration < 1).any()
+    if prior is None or sparse:  # Known or tied entries make it no standard distribution.
         prior = pm.CustomDist.dist(
             dist=lambda size: pt.specify_shape(variable.draw(c), variable.shape),
             logp=lambda value: variable.log_prior(value, c),

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.special import softmax
 
 from bayes_hmm.bayes.draws import Draws
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
-from bayes_hmm.parameters.domains import Angle
+from bayes_hmm.parameters.domains import Angle, Axis
 from bayes_hmm.parameters.parameter import Plain
+from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.programs import Arrays
-from bayes_hmm.structure import ALLOWED, OBSERVED
+from bayes_hmm.structure import ALLOWED, OBSERVED, Structure
 from bayes_hmm.training.run import occupancy
 from bayes_hmm.training.symmetry import (
     against_first_state,
@@ -21,40 +23,39 @@ from bayes_hmm.training.symmetry import (
 )
 
 _PROBES = 48
+_STAY_WEIGHT = 0.3  # Stickiness decides only between states that emit alike.
+
+
+def _probes(dataset: Dataset) -> np.ndarray:
+    """Rows of ``dataset.y`` at evenly spaced quantiles of the observations."""
+    assert dataset.y is not None
+    seen = np.flatnonzero(dataset.observed_steps())
+    seen = seen[:: 1 + len(seen) // 100_000]
+    if not len(seen):
+        return np.zeros(1, int)
+    rows = seen if dataset.rows is None else dataset.rows[seen]
+    first_column = dataset.y.reshape(len(dataset.y), -1)[rows, 0]
+    rows = rows[np.argsort(first_column, kind="stable")]
+    return rows[np.linspace(0, len(rows) - 1, _PROBES).astype(int)]
 
 
 def fingerprints(dataset: Dataset, models: Sequence[Arrays]) -> np.ndarray:
     """``(draws, K, features)``: each state's share of some observations, and its stickiness."""
     structure, inputs = dataset.structure, dataset.inputs
-    long = {
-        k: x
-        for k, x in (inputs.tables if dataset.rows is not None else inputs.steps).items()
-        if k != ALLOWED
-    }
-    y = long[OBSERVED].reshape(len(long[OBSERVED]), -1)
-    seen = (
-        np.flatnonzero(dataset.observed)
-        if dataset.rows is None
-        else dataset.rows[dataset.observed[dataset.rows]]
-    )
-    seen = seen[:: 1 + len(seen) // 100_000]
-    seen = seen[np.argsort(y[seen, 0], kind="stable")]
-    probes = (
-        seen[np.linspace(0, len(seen) - 1, _PROBES).astype(int)] if len(seen) else np.zeros(1, int)
-    )
-    kept = probes
-    if not dataset.whole:
-        long, kept = {name: x[probes] for name, x in long.items() if len(x) == len(y)}, slice(None)
+    by_row = inputs.steps if dataset.rows is None else inputs.tables
+    long = {name: x for name, x in by_row.items() if name != ALLOWED}
+    kept = _probes(dataset)
+    if not dataset.whole:  # Otherwise the parameters have a row for every step.
+        long = {name: x[kept] for name, x in long.items() if len(x) == len(long[OBSERVED])}
+        kept = np.arange(len(kept))
     evaluate = structure.log_emission_program(models[0], inputs.fixed, long)
     arrays = {**inputs.fixed, **long}
     density = np.array([evaluate({**arrays, **values})[0][kept] for values in models])
-    shares = np.exp(
-        np.maximum(density, -1e300) - np.maximum(density, -1e300).max(-1, keepdims=True)
-    )
-    features = np.sqrt(shares / shares.sum(-1, keepdims=True) / len(probes)).swapaxes(1, 2)
-    if not structure.transition.varies:
+    shares = softmax(np.maximum(density, -1e300), axis=2)
+    features = np.sqrt(shares / len(kept)).swapaxes(1, 2)
+    if isinstance(structure.transition, Plain):
         stay = np.array([structure.transition.array(values).diagonal() for values in models])
-        features = np.concatenate([features, 0.3 * stay[..., None]], axis=2)
+        features = np.concatenate([features, _STAY_WEIGHT * stay[..., None]], axis=2)
     return features
 
 
@@ -66,6 +67,7 @@ def alignment(features: np.ndarray, classes: Sequence[np.ndarray]) -> np.ndarray
     orders = np.tile(np.arange(k), (n, 1))
     for members in (members for members in classes if len(members) > 1):
         own, order = features[:, members], np.tile(np.arange(len(members)), (n, 1))
+        # Start from a draw whose states are as distinct as is usual.
         pivot = own[np.square(own - own.mean(1, keepdims=True)).sum((1, 2)).argsort()[n // 2]]
         for _ in range(20):
             # Distances, less a term that is the same for every matching.
@@ -106,78 +108,69 @@ def state_orders(
     return orders[:, sorted_within(classes, level)]
 
 
-def align_components(dataset: Dataset, draws: dict[str, np.ndarray]) -> None:
+def _component_variables(structure: Structure, axis: Axis) -> list[str]:
+    """The learned variables of a mixture; none, if anything tells its components apart."""
+    names = []
+    for name, parameter in structure.parameters.items():
+        if axis not in structure.slots[name].axes:
+            continue
+        if not isinstance(parameter, Plain) or parameter.shared:
+            return []
+        variable = parameter.variable
+        patterns = [np.nan_to_num(variable.known, nan=-1e300)]
+        if isinstance(variable, Simplex):
+            patterns.append(variable.concentration)
+        if variable.prior is not None or any(np.ptp(x, axis=1).any() for x in patterns):
+            return []
+        if variable.size:
+            names.append(name)
+    return sorted(names, key=lambda name: name.endswith("weights"))
+
+
+def _component_orders(parts: list[np.ndarray]) -> np.ndarray:
+    """Match ``(draws, components, ...)`` across draws, and sort by the first part's first entry."""
+    features = np.concatenate([x.reshape(*x.shape[:2], -1) for x in parts], axis=2)
+    features = (features - features.mean((0, 1))) / (features.std((0, 1)) + 1e-300)
+    everyone = [np.arange(features.shape[1])]
+    orders = alignment(features, everyone)
+    # Again, in units of the spread that is left within components.
+    spread = permuted(features, [0], orders).std(0).mean(0) + 1e-9
+    orders = alignment(features / spread, everyone)
+    return orders[:, permuted(features[..., 0], [0], orders).mean(0).argsort()]
+
+
+def _align_components(structure: Structure, draws: dict[str, np.ndarray]) -> None:
     """A mixture's components switch labels too, within each state."""
-    structure = dataset.structure
-    axes = {
-        v.axes[1]
-        for v in structure.learned
-        if len(v.axes) > 1 and v.axes[1].name.endswith("component")
-    }
+    axes = {x for slot in structure.slots.values() for x in slot.axes[:1]}
     for axis in axes:
-        owners = [
-            x for name, x in structure.parameters.items() if axis in structure.slots[name].axes
-        ]
-        if not all(
-            isinstance(x, Plain) and not x.shared and x.variable.prior is None for x in owners
-        ):
-            continue
-        variables = [x.variable for x in owners]
-        patterns = [
-            np.nan_to_num(getattr(v, "concentration", 0) + v.known, nan=-1e300) for v in variables
-        ]
-        patterns += [v.concentration for v in variables if hasattr(v, "concentration")]
-        if any(np.ptp(pattern, axis=1).any() for pattern in patterns):
-            continue
-        names = [v.name for v in variables if v.size]
-        for state in range(structure.k):
-            parts = [
-                draws[name][:, state].reshape(len(draws[name]), axis.size, -1)
-                for name in names[::-1]
-            ]
-            features = np.concatenate(parts, axis=2)
-            features = (features - features.mean((0, 1))) / (features.std((0, 1)) + 1e-300)
-            orders = alignment(features, [np.arange(axis.size)])
-            # Again, in units of the spread that is left within components.
-            spread = permuted(features, [0], orders).std(0).mean(0) + 1e-9
-            orders = alignment(features / spread, [np.arange(axis.size)])
-            first = next((name for name in names if not name.endswith("weights")), names[0])
-            level = (
-                permuted(draws[first][:, state], [0], orders)
-                .reshape(len(orders), axis.size, -1)[..., 0]
-                .mean(0)
-            )
+        names = _component_variables(structure, axis) if axis.name.endswith("component") else []
+        for state in range(structure.k if names else 0):
+            orders = _component_orders([draws[name][:, state] for name in names])
             for name in names:
-                draws[name][:, state] = permuted(
-                    draws[name][:, state], [0], orders[:, level.argsort()]
-                )
+                draws[name][:, state] = permuted(draws[name][:, state], [0], orders)
 
 
-def relabelled(dataset: Dataset, by_chain: Arrays) -> dict[str, np.ndarray]:
-    """Relabel the draws of a structure's own variables, which have the axes (chain, draw, ...)."""
-    structure, shape = dataset.structure, next(iter(by_chain.values())).shape[:2]
-    flat = {name: np.array(x).reshape(-1, *x.shape[2:]) for name, x in by_chain.items()}
-    draws = Draws(flat, structure.known)
+def _unwrapped(angles: np.ndarray) -> np.ndarray:
+    """Within half a turn of the circular mean, so that summaries make sense."""
+    centre = np.angle(np.exp(1j * angles).mean(0))
+    return centre + (angles - centre + np.pi) % (2 * np.pi) - np.pi
+
+
+def relabelled(dataset: Dataset, stored: Arrays) -> dict[str, np.ndarray]:
+    """Relabel the draws of a structure's own variables, which have the axes (draw, ...)."""
+    structure, flat = dataset.structure, {name: x.copy() for name, x in stored.items()}
+    draws = Draws(stored, structure.known)
     classes = exchangeable(dataset, draws[0])
     if len(classes) < structure.k:
         orders = state_orders(
             dataset, draws, classes, lambda i, order: renumbered(structure, draws[i], order)
         )
         for name, x in flat.items():
-            flat[name] = x = permuted(x, state_axes(structure.variables[name]), orders)
-            if name == against_first_state(structure):
-                flat[name] = x - x[:, :1]
-    align_components(dataset, flat)
+            x = permuted(x, state_axes(structure.variables[name]), orders)
+            flat[name] = x - x[:, :1] if name == against_first_state(structure) else x
+    _align_components(structure, flat)
     for name, x in flat.items():
-        if (
-            isinstance(structure.variables[name].domain, Angle)
-            and structure.variables[name].prior is None
-        ):
-            # Within half a turn of the circular mean, so that summaries make sense.
-            centre = np.angle(np.exp(1j * x).mean(0))
-            flat[name] = np.where(
-                structure.variables[name].free,
-                centre + (x - centre + np.pi) % (2 * np.pi) - np.pi,
-                x,
-            )
-    return {name: x.reshape(*shape, *x.shape[1:]) for name, x in flat.items()}
+        variable = structure.variables[name]
+        if isinstance(variable.domain, Angle) and variable.prior is None:
+            flat[name] = np.where(variable.free, _unwrapped(x), x)
+    return flat

@@ -1,6 +1,6 @@
 """Draws as an ArviZ DataTree, with the user's labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,9 @@ def _index(labels: Any) -> pd.Index:
         return index.to_timestamp()
     if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
         return index.tz_convert(None)
-    plain = isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufmM"
-    return pd.Index(
-        index if plain else [str(x) for x in index], dtype=None if plain else object
-    ).rename(None)
+    if isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufmM":
+        return index
+    return pd.Index([str(x) for x in index], dtype=object)
 
 
 def observed_dims(dataset: Dataset) -> tuple[str, ...]:
@@ -43,20 +42,29 @@ def coordinates(dataset: Dataset) -> dict[str, pd.Index]:
     labels |= {"state": structure.states.listed(), "time": time}
     if structure.emission.ndim:
         labels["column"] = structure.emission.column_names()
-    return {name: _index(x) for name, x in labels.items()}
+    return {name: _index(x).rename(None) for name, x in labels.items()}
 
 
-def posterior_group(dataset: Dataset, draws: Arrays, attrs: dict[str, Any]) -> xr.Dataset:
-    """`draws` has the axes (chain, draw, ...)."""
+def flattened(posterior: xr.Dataset, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """The draws of some variables, with the chains laid end to end."""
+    found = {}
+    for name in names:
+        if name not in posterior:
+            raise ValueError(f"The posterior has no draws of {name!r}, a variable of the model")
+        values = posterior[name].transpose(*SAMPLE_DIMS, ...).to_numpy()
+        found[name] = values.reshape(-1, *values.shape[2:])
+    return found
+
+
+def posterior_group(dataset: Dataset, draws: Arrays, like: xr.Dataset) -> xr.Dataset:
+    """Label `flattened` draws, which take their chains and attributes from `like`."""
+    shape = [like.sizes[dim] for dim in SAMPLE_DIMS]
     variables = {
-        v.name: ((*SAMPLE_DIMS, *(axis.name for axis in v.axes)), draws[v.name])
+        v.name: ((*SAMPLE_DIMS, *(x.name for x in v.axes)), draws[v.name].reshape(*shape, *v.shape))
         for v in dataset.structure.learned
     }
-    group = xr.Dataset(variables, attrs=attrs)
-    counted = {dim: np.arange(group.sizes[dim]) for dim in SAMPLE_DIMS}
-    return group.assign_coords(
-        counted | {k: x for k, x in coordinates(dataset).items() if k in group.dims}
-    )
+    group = xr.Dataset(variables, {dim: like[dim] for dim in SAMPLE_DIMS}, like.attrs)
+    return group.assign_coords({k: x for k, x in coordinates(dataset).items() if k in group.dims})
 
 
 def observed_group(dataset: Dataset) -> xr.Dataset:
@@ -86,6 +94,10 @@ class Deferred(BackendArray):
 
     def __deepcopy__(self, memo: Any) -> "Deferred":
         return self
+
+
+def without_deferred(group: xr.Dataset) -> xr.Dataset:
+    return group.drop_vars([name for name, x in group.items() if x.attrs.get(Deferred.MARK)])
 
 
 def deferred(

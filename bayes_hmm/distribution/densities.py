@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import constant_fold
 from pytensor.compile import SharedVariable
+from pytensor.compile.mode import Mode
 from pytensor.gradient import DisconnectedType
 from pytensor.graph import rewrite_graph
 from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.traversal import graph_inputs
+from pytensor.scalar import Cast
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 
@@ -19,6 +23,9 @@ from bayes_hmm.core.compiler import KernelOp
 from bayes_hmm.core.compiler.ops import Layout
 from bayes_hmm.emissions import MvNormal
 from bayes_hmm.programs import stabilised
+
+# For graphs that run once. FAST_COMPILE would start a C compiler for any inner graph.
+PYTHON = Mode(linker="py", optimizer="fast_compile")
 
 
 def is_stacked(components: Sequence[TensorVariable]) -> bool:
@@ -35,7 +42,15 @@ def shape_now(x: TensorVariable) -> tuple[int, ...]:
     if None not in x.type.shape:
         return x.type.shape
     sizes = [pt.as_tensor(size) for size in constant_fold(list(x.shape), raise_not_constant=False)]
-    return tuple(int(size) for size in pm.compile([], sizes, mode="FAST_COMPILE")())
+    return tuple(int(size) for size in pm.compile([], sizes, mode=PYTHON)())
+
+
+def uncast(value: TensorVariable) -> TensorVariable:
+    """The constant behind observed integers, which PyMC wraps in casts; else `value` itself."""
+    x = value
+    while x.owner is not None and isinstance(getattr(x.owner.op, "scalar_op", None), Cast):
+        (x,) = x.owner.inputs
+    return x if isinstance(x, Constant) and x.dtype == value.dtype else value
 
 
 def is_plain(op: Any) -> bool:
@@ -70,32 +85,42 @@ def log_emission(
     tabulate: bool,
 ) -> tuple[TensorVariable, TensorVariable | None]:
     """Return (T, K), or a table and each step's row in it. Gaps are rows of zeros."""
-    op, steady, rows = components[0].owner.op, steady_parameters(components), None
     if not isinstance(missing, Constant) or missing.data.any():
-        value = pt.switch(pt.shape_padright(missing, op.ndim_supp), np.float64(np.nan), value)
-    if steady is None:
+        value = pt.switch(pt.shape_padright(missing, value.ndim - 1), np.float64(np.nan), value)
+    op, steady, rows = components[0].owner.op, steady_parameters(components), None
+    if steady is None or _has_open_bound(steady):
         return general_log_emission(components, value), None
     steady = [
         pt.broadcast_to(x, (k, *tuple(x.shape)[1:])) if x.type.shape[0] != k else x for x in steady
     ]
     if isinstance(op, pm.MvNormal) and isinstance(value, Constant):
-        return _normal_vectors(*steady, value.data), None
+        return _normal_vectors(steady, value.data), None
     if tabulate and isinstance(value, Constant) and not op.ndim_supp and op.dtype.startswith("int"):
         distinct, positions = np.unique(value.data, return_inverse=True)
         value, rows = pt.constant(distinct), pt.constant(positions.astype(np.uint32))
-    is_data = not any(
-        isinstance(x, TensorVariable) and not isinstance(x, Constant | SharedVariable)
-        for x in graph_inputs([value])
-    )
-    if is_data and not op.ndim_supp and not any(op.ndims_params):
+    if _is_data(value) and not op.ndim_supp and not any(op.ndims_params):
         return StateDensity(op, len(steady))(value, *steady), rows
     return general_log_emission([op(*steady)], value), rows
+
+
+def _has_open_bound(parameters: Sequence[TensorVariable]) -> bool:
+    """PyMC's densities avoid a NaN gradient only if they can see that a bound is infinite."""
+    return any(
+        isinstance(x, TensorVariable) and isinstance(x, Constant) and np.isinf(x.data).any()
+        for x in graph_inputs(parameters)
+    )
+
+
+def _is_data(value: TensorVariable) -> bool:
+    """Whether no gradient is needed with respect to it."""
+    return all(isinstance(x, Constant | SharedVariable) for x in graph_inputs([value]))
 
 
 def general_log_emission(
     components: Sequence[TensorVariable], value: TensorVariable
 ) -> TensorVariable:
-    ndim = components[0].owner.op.ndim_supp
+    """(T, K) from PyMC's own graph of each density."""
+    ndim = value.ndim - 1
     gaps = pt.isnan(value)
     if isinstance(value, Constant) and ndim:
         flat = np.isnan(value.data).reshape(len(value.data), -1)
@@ -118,7 +143,9 @@ def general_log_emission(
     return pt.switch(missing[:, None], 0.0, stack(densities))
 
 
-def _normal_vectors(mu: TensorVariable, cov: TensorVariable, y: np.ndarray) -> TensorVariable:
+def _normal_vectors(parameters: Sequence[TensorVariable], y: np.ndarray) -> TensorVariable:
+    """The family's own density, which can score part of a row."""
+    mu, cov = parameters
     k, width = mu.type.shape[0], y.shape[1]
     family = MvNormal(columns=range(width))
     fixed, long = family.prepare(y)
@@ -132,7 +159,7 @@ def _normal_vectors(mu: TensorVariable, cov: TensorVariable, y: np.ndarray) -> T
 
 
 class StateDensity(KernelOp):
-    """A scalar distribution's log density for every step and state, or its gradient, as one loop."""
+    """A scalar distribution's log density at each step and state, or its gradient, as one loop."""
 
     __props__ = ("distribution", "n_parameters", "gradient")
 
@@ -158,7 +185,8 @@ class StateDensity(KernelOp):
         filler = pt.switch(missing, -np.inf, y).max()
         y = pt.switch(missing, pt.switch(pt.isinf(filler), 1.0, filler), y)
         density = pt.switch(missing, 0.0, stabilised(pm.logp(distribution, y)))
-        density = rewrite_graph(density, include=("local_check_parameter_to_ninf_switch",))
+        reject_invalid = dfs_rewriter(local_check_parameter_to_ninf_switch)
+        density = rewrite_graph(density, include=(), custom_rewrite=reject_invalid)
         if not self.gradient:
             return {"density": density}
         weights = inputs["density"]

@@ -26,15 +26,24 @@ from bayes_hmm.core.ops import Forward
 from bayes_hmm.core.symbolic import _prepare
 from bayes_hmm.data import BadValue, read
 from bayes_hmm.data.values import Labels
-from bayes_hmm.distribution.densities import is_stacked, log_emission, shape_now, stack
+from bayes_hmm.distribution.densities import (
+    PYTHON,
+    is_stacked,
+    log_emission,
+    shape_now,
+    stack,
+    uncast,
+)
 from bayes_hmm.emissions.support import REAL
 from bayes_hmm.parameters.domains import Axis, Probabilities
 from bayes_hmm.parameters.simplex import ROUNDING, Simplex
 from bayes_hmm.structure import located
 
+_WHOLE = REAL._replace(discrete=True, description="a whole number")
+
 
 class HiddenMarkovRV(SymbolicRandomVariable):
-    """The inputs are rng, initial, transition, lengths, known states, missing and the components."""
+    """Its inputs: rng, initial, transition, lengths, known states, missing and the components."""
 
     _print_name = ("HiddenMarkov", "\\operatorname{HiddenMarkov}")
 
@@ -115,43 +124,19 @@ class HiddenMarkov(Distribution):
         groups: Any = None,
         **kwargs: Any,
     ) -> Any:
-        first = _components(emission)[0]
-        if observed is not None and not isinstance(observed, Variable):
-            lengths = kwargs.get("lengths")
-            data = read(
-                observed,
-                first.owner.op.ndim_supp,
-                lengths=None if isinstance(lengths, Variable) else lengths,
-                groups=groups,
-                known_states=kwargs.get("known_states"),
-            )
-            if data.order is not None:
-                raise ValueError(
-                    "Each group's rows must be adjacent; sort the data by group, stably"
-                )
-            support = (
-                REAL._replace(discrete=True, description="a whole number")
-                if first.dtype.startswith("int")
-                else REAL
-            )
-            values = located(lambda raw: support.check(raw.values)[0], data)
-            kwargs["as_float"] = bool(np.isnan(values).any())
-            # A tensor, because PyMC would impute the NaN in an array.
-            observed = pt.as_tensor(values.astype("float64" if kwargs["as_float"] else first.dtype))
-            kwargs["known_states"] = data.known_states
-            if not isinstance(lengths, Variable):
-                kwargs["lengths"] = data.lengths
-        elif groups is not None:
-            raise ValueError("groups= needs observations that are not a tensor; use lengths=")
-        elif observed is not None:
-            kwargs["as_float"] = observed.dtype.startswith("float")  # A cast would hide NaN.
+        if isinstance(observed, Variable) or observed is None:
+            if groups is not None:
+                raise ValueError("groups= needs observations that are not a tensor; use lengths=")
+        else:
+            observed, layout = _read(observed, _components(emission)[0], groups, kwargs)
+            kwargs |= layout
         if observed is not None:
+            # PyMC casts observations to the variable's type, which must not hide NaN.
+            kwargs["as_float"] = observed.dtype.startswith("float")
             kwargs.setdefault("steps", observed.shape[0])
         elif (dims := kwargs.get("dims")) is not None:
-            kwargs.setdefault(
-                "steps",
-                pm.modelcontext(None).dim_lengths[dims if isinstance(dims, str) else dims[0]],
-            )
+            time = dims if isinstance(dims, str) else dims[0]
+            kwargs.setdefault("steps", pm.modelcontext(None).dim_lengths.get(time))
         return super().__new__(
             cls, name, initial, transition, emission, observed=observed, **kwargs
         )
@@ -177,26 +162,50 @@ class HiddenMarkov(Distribution):
                 "HiddenMarkov needs its number of steps: give observed, dims, shape or steps"
             )
         lengths = pt.stack([steps]) if lengths is None else pt.as_tensor(lengths)
-        initial, transition = (
-            _probabilities("initial", initial),
-            _probabilities("transition", transition),
-        )
-        k = _check_states(initial, transition, components)
-        transition = pt.specify_shape(transition, (*[None] * (transition.ndim - 2), k, k))
-        known = np.full(1, -1)
-        if known_states is not None:
-            try:
-                known = Labels(k, "state").encode(read(known_states, 0).raw.values).astype(np.int64)
-            except BadValue as error:
-                raise ValueError(error.at(f"row {error.row}", "The known state")) from None
+        initial = _probabilities("initial", initial)
+        transition = _probabilities("transition", transition)
+        k = _check_shapes(initial, transition, components, lengths)
         parameters = [
             initial,
-            transition,
+            pt.specify_shape(transition, (*[None] * (transition.ndim - 2), k, k)),
             lengths.astype("int64"),
-            pt.constant(np.where(known == k, -1, known)),
+            pt.constant(_state_codes(known_states, k)),
             pt.as_tensor([False] if missing is None else missing).astype("bool"),
         ]
         return super().dist([*parameters, *components], **kwargs)
+
+
+def _read(
+    observed: Any, component: TensorVariable, groups: Any, given: dict[str, Any]
+) -> tuple[TensorVariable, dict[str, Any]]:
+    """Check the observations; return them with the `lengths` and `known_states` that fit them."""
+    lengths = given.get("lengths")
+    symbolic = isinstance(lengths, Variable)
+    data = read(
+        observed,
+        component.owner.op.ndim_supp,
+        lengths=None if symbolic else lengths,
+        groups=groups,
+        known_states=given.get("known_states"),
+    )
+    if data.order is not None:
+        raise ValueError("Each group's rows must be adjacent; sort the data by group, stably")
+    support = _WHOLE if component.dtype.startswith("int") else REAL
+    values = located(lambda raw: support.check(raw.values)[0], data)
+    values = values.astype("float64" if np.isnan(values).any() else component.dtype)
+    layout = {"known_states": data.known_states, "lengths": lengths if symbolic else data.lengths}
+    return pt.as_tensor(values), layout  # A tensor, because PyMC would impute the NaN in an array.
+
+
+def _state_codes(known_states: Any, k: int) -> np.ndarray:
+    """-1 where the state is not known."""
+    if known_states is None:
+        return np.full(1, -1)
+    try:
+        codes = Labels(k, "state").encode(read(known_states, 0).raw.values).astype(np.int64)
+    except BadValue as error:
+        raise ValueError(error.at(f"row {error.row}", "The known state")) from None
+    return np.where(codes == k, -1, codes)
 
 
 def _components(emission: Any) -> list[TensorVariable]:
@@ -206,12 +215,12 @@ def _components(emission: Any) -> list[TensorVariable]:
             getattr(x.owner, "op", None), RandomVariable | SymbolicRandomVariable
         ):
             raise TypeError(
-                f"The emission must be made with .dist(), as in pm.Normal.dist(mu, sigma), not {x!r}"
+                f"The emission must be made with .dist(), as in pm.Normal.dist(mu, 1), not {x!r}"
             )
         check_dist_not_registered(x)
     if len({(x.owner.op.ndim_supp, x.dtype.startswith("float")) for x in components}) != 1:
         raise ValueError(
-            "The states' distributions must have the same shape, and be all discrete or all continuous"
+            "The states' distributions must have one shape, and be all discrete or all continuous"
         )
     return components
 
@@ -226,22 +235,40 @@ def _probabilities(name: str, given: Any) -> TensorVariable:
     return x.astype("float64")
 
 
-def _check_states(initial: TensorVariable, transition: TensorVariable, components: list) -> int:
+def _check_shapes(
+    initial: TensorVariable,
+    transition: TensorVariable,
+    components: list[TensorVariable],
+    lengths: TensorVariable,
+) -> int:
+    """Return the number of states."""
     if initial.ndim not in (1, 2) or transition.ndim not in (2, 3):
         raise ValueError(
             "initial must be (K,) or (n_sequences, K), and transition (K, K) or (T, K, K)"
         )
-    *_, rows, k = shape_now(transition)
+    first, moves = shape_now(initial), shape_now(transition)
+    batches = [shape_now(x)[: x.ndim - x.owner.op.ndim_supp] for x in components]
     count = len(components)
     if is_stacked(components):
-        batch = shape_now(components[0])[: components[0].ndim - components[0].owner.op.ndim_supp]
-        count = batch[-1] if batch else 1
-    if len({rows, k, shape_now(initial)[-1], count}) > 1:
+        count, batches = (batches[0] or (1,))[-1], [batches[0][:-1]]
+    if len({*moves[-2:], first[-1], count}) > 1:
         raise ValueError(
-            f"The number of states is not consistent: initial has shape {shape_now(initial)}, "
-            f"transition {shape_now(transition)}, and the emission has {count} along its last batch axis"
+            f"The number of states is not consistent: initial has shape {first}, transition "
+            f"{moves}, and the emission has {count} along its last batch axis"
         )
-    return k
+    sizes = lengths.data if isinstance(lengths, Constant) else lengths.eval(mode=PYTHON)
+    if len(first) == 2 and first[0] != len(sizes):
+        raise ValueError(f"initial has {first[0]} rows, but there are {len(sizes)} sequence(s)")
+    if len(moves) == 3 and moves[0] != sizes.sum():
+        raise ValueError(
+            f"transition has {moves[0]} matrices, but there are {sizes.sum()} steps. Matrix t "
+            "leads into step t, so that of a sequence's first step is needed but not used"
+        )
+    for batch in batches:
+        if batch not in [(), (1,), (sizes.sum(),)]:
+            rows = " x ".join(map(str, batch))
+            raise ValueError(f"The emission has {rows} rows, but there are {sizes.sum()} steps")
+    return count
 
 
 @_logprob.register(HiddenMarkovRV)
@@ -249,7 +276,7 @@ def _hidden_markov_logp(
     op: Any, values: Any, rng: Any, *parameters: Any, **kwargs: Any
 ) -> TensorVariable:
     initial, transition, lengths, known, missing, *components = parameters
-    (value,) = values
+    value = uncast(values[0])
     k = transition.type.shape[-1]
     labelled = not isinstance(known, Constant) or (known.data >= 0).any()
     table, rows = log_emission(components, value, missing, k, tabulate=not labelled)
