@@ -12,6 +12,7 @@ from bayes_hmm.core.semirings import Semiring
 
 # Up to here two scans in one loop hide each other's latency; beyond, they compete for the cache.
 _ONE_LOOP_STATES = 8
+_PICK_AHEAD_STATES = 5
 RANKS = (1, 2, 1, 0)  # Of a chain's fields within one step.
 
 
@@ -66,9 +67,13 @@ def first_carry(semiring: Semiring, k: int) -> list[np.ndarray]:
 def pick(chain: Chain, later: TensorVariable) -> TensorVariable:
     """The best state at a step, given the one picked after it. Ties go to the lowest."""
     k = chain.emission.type.shape[-1]
-    total = chain.emission + pt.switch(chain.restart, chain.initial, chain.transition[later])
-    state = pt.switch(total < total.max(), float(k), np.arange(k, dtype=float)).min()
-    return state.astype("int64")
+    # With few states, picking for every possible successor need not wait for the actual one.
+    ahead = k <= _PICK_AHEAD_STATES
+    moves = chain.transition.T if ahead else chain.transition[later][:, None]
+    total = chain.emission[:, None] + pt.switch(chain.restart, chain.initial[:, None], moves)
+    numbers = np.arange(k, dtype=float)[:, None]
+    states = pt.switch(total < total.max(0), float(k), numbers).min(0)
+    return states.astype("int64")[later if ahead else 0]
 
 
 class Schedule:

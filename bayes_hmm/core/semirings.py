@@ -4,6 +4,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+_LOWEST = np.finfo(np.float64).min
+
 
 class Scaled:
     """Probabilities, renormalised at each step. Fast, but a state can underflow."""
@@ -41,7 +43,7 @@ class Log(Scaled):
         return a + b
 
     def divide(self, a: TensorVariable, b: TensorVariable) -> TensorVariable:
-        return a - possible_or_zero(b)
+        return a - pt.maximum(_LOWEST, b)  # Finite, so that 0 / 0 is 0 and not NaN.
 
     def sum(self, x: TensorVariable, axis: int) -> TensorVariable:
         top = possible_or_zero(x.max(axis))

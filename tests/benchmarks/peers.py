@@ -129,6 +129,8 @@ def dynamax(case):
     def job(algorithm):
         def one(params, y, seen):
             initial, transition, density = model._inference_args(params, y, None)
+            if name == "Categorical":  # Its own class would one-hot encode every symbol.
+                density = jnp.log(params.emissions.probs[:, 0].T)[y[:, 0]]
             return algorithm(
                 initial, transition, density if case.lengths is None else density * seen[:, None]
             )

@@ -5,11 +5,13 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from hashlib import sha256
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from pytensor import config
-from pytensor.graph.basic import Variable
+from pytensor.graph import FunctionGraph, Variable
+from pytensor.graph.rewriting.basic import MergeOptimizer
 
 from bayes_hmm.core.compiler.graph import Walk
 from bayes_hmm.core.compiler.ir import INT, Code, Size, UnsupportedGraph, Value
@@ -18,6 +20,10 @@ from bayes_hmm.core.compiler.tensor import Buffer
 
 _NAME = "KERNEL"
 LOCK = threading.RLock()
+
+# Once glibc has freed one block of this size, it keeps smaller ones for reuse instead of handing
+# them back to the system, where faulting them in again costs more than the arithmetic.
+np.empty(31 << 20, np.uint8)
 
 
 class Kernel:
@@ -28,7 +34,9 @@ class Kernel:
     """
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
-        code = Code()
+        graph = FunctionGraph(inputs, outputs, copy_inputs=False, copy_orphans=False)
+        MergeOptimizer().rewrite(graph)
+        code, outputs = Code(), graph.outputs
         known, position = {}, 0
         origins: dict[Size, tuple[int, int]] = {}
         for number, variable in enumerate(inputs):
@@ -61,35 +69,45 @@ class Kernel:
             self._run, address = _compile(code.text(_NAME), layout)
         self.closure = Closure(address, code.imports[1:])
         self._dtypes = [np.dtype(x.type.dtype) for x in inputs]
-        self._static = [
-            (number, axis, size)
-            for number, x in enumerate(inputs)
-            for axis, size in enumerate(x.type.shape)
-            if size is not None
-        ]
+        self._static = [_static_tail(x.type.shape) for x in inputs]
         self._outputs = [
-            ([origins.get(size, size) for size in result.shape], np.dtype(x.type.dtype))
+            (_sized(result.shape, origins), np.dtype(x.type.dtype))
             for x, result in zip(outputs, results, strict=True)
         ]
 
     def coerced(self, values: Sequence[Any]) -> list[np.ndarray]:
         """The inputs with the dtypes, order and static shapes that the code assumes."""
-        arrays = [np.asarray(x, dtype, "C") for x, dtype in zip(values, self._dtypes, strict=True)]
-        for number, axis, size in self._static:
-            if arrays[number].shape[axis] != size:
-                shape = arrays[number].shape
-                raise ValueError(f"input {number} has shape {shape}, not {size} on axis {axis}")
+        arrays = [*map(np.asarray, values, self._dtypes, repeat("C"))]
+        for array, (long_axes, static) in zip(arrays, self._static, strict=True):
+            if array.shape[long_axes:] != static:
+                raise ValueError(f"an input has shape {array.shape}, which must end in {static}")
         return arrays
 
     def __call__(self, *values: Any) -> list[np.ndarray]:
         arrays = self.coerced(values)
         results = [
-            np.empty([n if type(n) is int else arrays[n[0]].shape[n[1]] for n in shape], dtype)  # type: ignore[index]
+            np.empty(shape(arrays) if callable(shape) else shape, dtype)
             for shape, dtype in self._outputs
         ]
         if self._run(self.closure.address, *arrays, *results):
             raise last_error()
         return results
+
+
+def _static_tail(shape: tuple[int | None, ...]) -> tuple[int, tuple]:
+    """The number of leading axes that may change, and the sizes of the rest."""
+    long_axes = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
+    if any(shape[:long_axes]):
+        raise UnsupportedGraph("an input has a static axis before one that may change")
+    return long_axes, shape[long_axes:]
+
+
+def _sized(shape: Sequence[Size], origins: dict[Size, tuple[int, int]]) -> Any:
+    """An output's shape, or a function that reads it off the inputs."""
+    if not any(size in origins for size in shape):
+        return tuple(shape)
+    sizes: list[Any] = [origins.get(size, size) for size in shape]
+    return lambda arrays: [n if type(n) is int else arrays[n[0]].shape[n[1]] for n in sizes]
 
 
 def call_closure(context: Any, builder: Any, closure: Any, types: Any, arrays: Any) -> Any:

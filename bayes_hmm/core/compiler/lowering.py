@@ -9,7 +9,7 @@ from pytensor.compile.ops import TypeCastingOp
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply
 from pytensor.raise_op import CheckAndRaise
-from pytensor.scalar import ScalarOp
+from pytensor.scalar import ScalarOp, TrueDiv, mul
 from pytensor.tensor import basic, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
@@ -48,6 +48,15 @@ def _elemwise(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
     if (found := scalar.rule_for(scalar_op)) is None:
         return NotImplemented
     rule, costly = found
+    if isinstance(scalar_op, TrueDiv) and inputs[1].size < tensors.count(size) == math.inf:
+        # One reciprocal before the loop, in place of a division in every step.
+        divisor, one = inputs[1], rule
+
+        def reciprocal(index: Index) -> Operand:
+            return one(walk.code, FLOAT, 1.0, divisor[index])
+
+        inputs = (inputs[0], Tensor(walk.code, divisor.shape, "float64", reciprocal, 1))
+        scalar_op, rule = mul, scalar.multiply
     dtype, operands = node.outputs[0].type.dtype, [_spread(x, size) for x in inputs]
 
     def element(index: Index) -> Operand:
@@ -238,7 +247,9 @@ def _subtensor(op: subtensor.Subtensor, walk: Walk, node: Apply, x: Tensor, *at:
     if (found := _slicing(x, op, at)) is None:
         return NotImplemented
     size, locate = found
-    if x.cost >= tensors.COSTLY:
+    # What does not depend on a computed position need not wait for it.
+    computed = any(position.constant is None for position in at) and x.size < math.inf
+    if x.cost >= (2 if computed else tensors.COSTLY):
         x = materialise(x)
 
     def element(index: Index) -> Operand:

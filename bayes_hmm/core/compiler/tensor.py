@@ -178,8 +178,11 @@ def _positions(code: Code, start: Size, stop: Size, width: int, unroll: bool) ->
         else:
             with code.loop(start, whole, width) as i:
                 yield Span(i, width) if width > 1 else i
-        if whole < stop:
-            yield Span(whole, stop - whole) if stop - whole > 1 else whole
+        while (rest := stop - whole) > 0:
+            # LLVM handles wide vectors well only at powers of two.
+            lanes = rest if rest <= 4 else 1 << rest.bit_length() - 1
+            yield Span(whole, lanes) if lanes > 1 else whole
+            whole += lanes
         return
     if width > 1:
         end = code.binary("and", stop, -width, INT)
@@ -215,7 +218,7 @@ def indices(
             return
         size, width = shape[axis], 1
         if axis == lane_axis:
-            width = long_lanes if isinstance(size, Value) else max(1, min(size, widest))
+            width = long_lanes if isinstance(size, Value) else widest
         unroll = count(shape[axis:]) * work <= _UNROLL_ELEMENTS and count([size]) <= 16 * width
         for i in _positions(code, 0, size, width, unroll):
             yield from visit((*index, i))
