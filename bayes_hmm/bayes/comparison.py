@@ -51,24 +51,18 @@ def compare(
     seeds = np.random.default_rng(random_seed).integers(2**31, size=len(counts))
     options = {"progressbar": False, **options, "compute_convergence_checks": False}
     # Each fit's chains already use the cores, so this is spread only by a backend such as Dask.
-    results = list(
-        jobs(
-            partial(_score, y, emission, by, options),
-            list(zip(counts, seeds, strict=True)),
-            threaded=False,
-        )
-    )
+    score, work = partial(_score, y, emission, by, options), list(zip(counts, seeds, strict=True))
+    loos, problems = zip(*jobs(score, work, threaded=False), strict=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Estimated shape parameter")  # The table flags it.
-        table = az.compare(
-            {str(k): loo for k, (loo, _) in zip(counts, results, strict=True)}, round_to="none"
-        )
+        table = az.compare(dict(zip(map(str, counts), loos, strict=True)), round_to="none")
     table.index = table.index.astype(int).rename("n_states")
     close = table["elpd_diff"].abs() <= np.maximum(_NEGLIGIBLE, 2 * table["dse"])
-    table["chosen"] = table.index == table.index[close].min()
-    table["problems"] = pd.Series([" ".join(problems) for _, problems in results], counts)
-    for k, problems in table.loc[table["chosen"] & (table["problems"] != ""), "problems"].items():
-        warn(f"With {k} states: {problems}")
+    chosen = table.index[close].min()
+    table["chosen"] = table.index == chosen
+    table["problems"] = pd.Series([" ".join(found) for found in problems], counts)
+    if found := table.loc[chosen, "problems"]:
+        warn(f"With {chosen} states: {found}")
     return table
 
 

@@ -17,6 +17,7 @@ from bayes_hmm.structure import Structure
 
 _STARTS, _ROWS = "starts:", "rows:"
 _WHITENED = 400  # Beyond this many parameters a dense Hessian costs more than it saves.
+_SPREAD_SCALE, _WIDEST = 0.2, 2.0  # Standard deviations, where the curvature says too little.
 
 
 def data_arrays(dataset: Dataset) -> dict[str, np.ndarray]:
@@ -38,6 +39,15 @@ def log_likelihood(structure: Structure, form: Form, s: Symbols) -> TensorVariab
     return Forward(("log_likelihood",), form).named(**inputs)["log_likelihood"]
 
 
+def _with_one_pass(
+    total: TensorVariable, gradient: TensorVariable, likelihood: TensorVariable
+) -> list[TensorVariable]:
+    """Take the likelihood from the pass that computes its gradient, which Baum-Welch also runs."""
+    op = likelihood.owner.op.with_gradient()
+    (both,) = {x.owner for x in ancestors([gradient]) if x.owner and x.owner.op == op}
+    return graph_replace([total, gradient], {likelihood: both.outputs[0]})
+
+
 class Target:
     """The posterior in coordinates z, where ``theta = centre + basis @ z``.
 
@@ -56,13 +66,7 @@ class Target:
                 structure, form, s | {name: x.value for name, x in parts.items()}
             )
             total = pt.add(likelihood, *(x.log_prior + x.log_jacobian for x in parts.values()))
-            # One pass gives the value together with the gradient: the pass that Baum-Welch runs.
-            both = likelihood.owner.op.with_gradient()(*likelihood.owner.inputs)
-            gradient = pt.grad(total, z)
-            (shared,) = {
-                x.owner for x in ancestors([gradient]) if x.owner and x.owner.op == both[0].owner.op
-            }
-            return graph_replace([total, gradient], {likelihood: shared.outputs[0]})
+            return _with_one_pass(total, pt.grad(total, z), likelihood)
 
         fixed = {
             THETA: np.zeros(space.size),
@@ -98,8 +102,9 @@ class Target:
 
         def loss(z: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = self(z)
-            finite = np.isfinite(value) and np.isfinite(gradient).all()
-            return (first - value, -gradient * ~frozen) if finite else (1e3 + abs(first), 0 * z)
+            if np.isfinite(value) and np.isfinite(gradient).all():
+                return first - value, -gradient * ~frozen
+            return 1e3 + abs(first), 0 * z  # Finite, so that the line search steps back.
 
         zero = np.zeros(self.space.size)
         first, _ = self(zero)
@@ -107,9 +112,8 @@ class Target:
             raise ValueError(
                 "The posterior density is zero where sampling would start; check the priors"
             )
-        mode = minimize(
-            loss, zero, jac=True, method="L-BFGS-B", options={"maxiter": 300, "ftol": 1e-7}
-        ).x
+        limits = {"maxiter": 300, "ftol": 1e-7}
+        mode = minimize(loss, zero, jac=True, method="L-BFGS-B", options=limits).x
         self.arrays["centre:"] = self.theta(mode)
         if not self.dense:
             self.arrays["basis:"] = np.full(len(zero), 0.1)
@@ -119,9 +123,14 @@ class Target:
         hessian = np.nan_to_num((hessian + hessian.T) / 2, posinf=0, neginf=0)
         # The spread of group effects and those effects form a funnel, which no rotation suits.
         hessian[frozen], hessian[:, frozen] = 0.0, 0.0
-        hessian[frozen, frozen] = 25.0
-        scales = np.maximum(hessian.diagonal(), 0.25) ** -0.5
-        correlation = np.where(np.eye(len(zero)), 1.0, hessian * np.outer(scales, scales))
-        spectrum, vectors = np.linalg.eigh(correlation)
-        spectrum = np.where(spectrum > 1e-6, spectrum, 1.0)
-        self.arrays["basis:"] = (vectors * spectrum**-0.5) @ vectors.T * scales
+        hessian[frozen, frozen] = (1 / _SPREAD_SCALE) ** 2
+        self.arrays["basis:"] = _inverse_root(hessian)
+
+
+def _inverse_root(hessian: np.ndarray) -> np.ndarray:
+    """A basis in which the curvature is 1, except where it is flat or has the wrong sign."""
+    scales = np.maximum(hessian.diagonal(), _WIDEST**-2) ** -0.5
+    correlation = np.where(np.eye(len(hessian)), 1.0, hessian * np.outer(scales, scales))
+    spectrum, vectors = np.linalg.eigh(correlation)
+    spectrum = np.where(spectrum > 1e-6, spectrum, 1.0)
+    return (vectors * spectrum**-0.5) @ vectors.T * scales

@@ -49,9 +49,9 @@ def _with_observations(group: xr.Dataset, name: str, dataset: Dataset) -> xr.Dat
     observed = trace.observed_group(dataset)[trace.OBSERVED_NAME]
     if name not in group:
         return group.assign({name: observed})
-    if np.array_equal(group[name], observed, equal_nan=True):
-        return group
-    return observed.to_dataset(name=name)
+    if group[name].shape == observed.shape:
+        return group.assign({name: group[name].copy(data=observed.to_numpy())})
+    return group.drop_dims(group[name].dims).assign({name: observed})
 
 
 def _steps(observed: xr.DataArray, dataset: Dataset) -> xr.DataArray:

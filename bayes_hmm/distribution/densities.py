@@ -197,13 +197,13 @@ class StateDensity(KernelOp):
             disconnected_inputs="ignore",
             null_gradients="return",
         )
-        # 0 * inf arises only for a parameter fixed on its boundary, such as a rate of zero.
-        return {
-            name: pt.switch(pt.isnan(gradient), 0.0, gradient)
-            if isinstance(gradient, TensorVariable)
-            else 0 * x
-            for name, x, gradient in zip(self._names, parameters, gradients, strict=True)
-        }
+        results = {}
+        for name, gradient in zip(self._names, gradients, strict=True):
+            if not isinstance(gradient, TensorVariable):  # A count, such as a number of trials.
+                gradient = pt.zeros_like(inputs[name])
+            # A parameter on its boundary, such as a rate of zero, gives 0 * inf.
+            results[name] = pt.switch(pt.isnan(gradient), 0.0, gradient)
+        return results
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[position > 0] * len(node.outputs) for position in range(len(node.inputs))]

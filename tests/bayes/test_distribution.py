@@ -86,6 +86,21 @@ EMISSIONS = {
         lambda x: pm.TruncatedNormal.dist(x, 1, lower=0),
         lambda y, x: stats.truncnorm(-x, np.inf, x).logpdf(y),
     ),
+    "Pareto": (  # Its support depends on the state.
+        REALS + 0.5,
+        lambda x: pm.Pareto.dist(x, [0.5, 1.0]),
+        lambda y, x: stats.pareto(x, 0, [0.5, 1.0]).logpdf(y),
+    ),
+    "Kumaraswamy": (
+        REALS / 3,
+        lambda x: pm.Kumaraswamy.dist(x, 2),
+        lambda y, x: np.log(2 * x * y ** (x - 1) * (1 - y**x)),
+    ),
+    "Binomial": (  # One state cannot reach a count of two.
+        COUNTS,
+        lambda x: pm.Binomial.dist([1, 3], x / 2),
+        lambda y, x: stats.binom([1, 3], x / 2).logpmf(y),
+    ),
     "Mixture": (
         REALS,
         lambda x: pm.Mixture.dist([0.2, 0.8], pm.Normal.dist(x[:, None] * [1, -1], 1)),

@@ -345,6 +345,15 @@ def test_a_band_thins_when_the_tails_are_too_large(monkeypatch):
     assert_array_equal(band.lower, np.quantile(values[::3], 0.1, axis=0, method="inverted_cdf"))
 
 
+def test_nothing_with_a_value_for_each_draw_and_step_is_computed_unasked(monkeypatch, tmp_path):
+    for name in "_step_terms", "_replicates":
+        monkeypatch.setattr(predictive, name, lambda *_: pytest.fail("It was computed"))
+    posterior = fitted().posterior
+    posterior.summary()
+    posterior.save(tmp_path / "posterior.nc")
+    assert bh.load(tmp_path / "posterior.nc").idata.log_likelihood["y"].shape == (2, 10, 29)
+
+
 def test_too_many_terms_are_not_stored(monkeypatch):
     monkeypatch.setattr(predictive, "MOST_TERMS", 100)
     posterior = fitted().posterior
