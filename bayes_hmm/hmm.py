@@ -250,6 +250,8 @@ class HMM:
         observations, states
         """
         check_count("n_steps", n_steps)
+        if data.get("known_states") is not None:
+            raise ValueError("sample cannot heed known_states=; use sample_paths, with y missing")
         structure = self._structure
         steps = read(simulation.blank(n_steps), 0, **data)
         dataset = simulation.unobserved(structure, steps, new_groups=new_groups)

@@ -8,7 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-_state = threading.local()
+
+class _State(threading.local):
+    busy = False  # Whether this thread is doing a share of work that is already spread.
+
+
+_state = _State()
 _threads: int | None = None
 
 
@@ -28,7 +33,7 @@ def set_threads(count: int | None) -> None:
 
 def threads() -> int:
     """How many threads to use here: one, inside work that is already spread."""
-    if getattr(_state, "busy", False):
+    if _state.busy:
         return 1
     from joblib import cpu_count
 
@@ -36,7 +41,7 @@ def threads() -> int:
 
 
 def _alone[T](function: Callable[[Any], T], item: Any) -> T:
-    before, _state.busy = getattr(_state, "busy", False), True
+    before, _state.busy = _state.busy, True
     try:
         return function(item)
     finally:
@@ -69,7 +74,7 @@ def jobs[T](function: Callable[[Any], T], items: Sequence[Any], *, threaded: boo
 
     backend, n_jobs = get_active_backend()
     chosen = n_jobs not in (None, 1) or not isinstance(backend, BACKENDS[DEFAULT_BACKEND])
-    if len(items) == 1 or getattr(_state, "busy", False) or not (chosen or threaded):
+    if len(items) == 1 or _state.busy or not (chosen or threaded):
         return map(function, items)
     options = {} if chosen else {"n_jobs": threads(), "prefer": "threads"}
     calls = (delayed(partial(_alone, function))(item) for item in items)

@@ -148,7 +148,7 @@ def _plain(x: Any) -> Any:
     if isinstance(x, pd.RangeIndex):
         return {"type": "range", "value": _plain([x.start, x.stop, x.step, x.name])}
     if isinstance(x, pd.Index):
-        zone = getattr(x, "tz", None)
+        zone = x.tz if isinstance(x, pd.DatetimeIndex) else None
         return {"type": "index", "value": _plain([x.tolist(), list(x.names), zone and str(zone)])}
     if isinstance(x, pd.Period):
         return {"type": "period", "value": [x.ordinal, x.freqstr]}

@@ -203,6 +203,8 @@ def test_bad_calls():
         CAT.smooth(SHORT, length=[4])
     with pytest.raises(ValueError, match="n_steps"):
         CAT.sample(0)
+    with pytest.raises(ValueError, match="known_states"):
+        CAT.sample(2, known_states=[1, 1])
     with pytest.raises(ValueError, match="draws must be"):
         CAT.sample_paths(SHORT, -1)
     with pytest.raises(ValueError, match="steps must be"):

@@ -69,7 +69,8 @@ def every_result(hmm, y, data):
 def test_pieces_equal_one_pass(name, lengths, monkeypatch):
     hmm, data = MODELS[name]
     data = {**data, "lengths": lengths}
-    y = with_gaps(hmm.sample(100, random_seed=0, **data)[0], np.random.default_rng(0))
+    y, _ = hmm.sample(100, random_seed=0, **data | {"known_states": None})
+    y = with_gaps(y, np.random.default_rng(0))
     whole = every_result(hmm, y, data)
     for steps in (1, 7, 40):
         cut_into(monkeypatch, steps)

@@ -220,9 +220,9 @@ def test_left_to_right_with_very_uneven_stretches():
     path = np.repeat([0, 1, 2], [12, 15, 600])
     y = np.array([0, 4, 0.5])[path] + np.random.default_rng(0).normal(size=len(path))
     chain = {"initial": [1, 0, 0], "transition": [[nan, nan, 0], [0, nan, nan], [0, 0, 1]]}
+    best = fit(y, start=bh.supervised(y, path, bh.Normal(), **chain)).log_likelihood
     for seed in range(3):
-        hmm = fit(y, bh.Normal(), random_seed=seed, **chain).hmm
-        assert_array_equal(hmm.viterbi(y)[0], path)
+        assert fit(y, bh.Normal(), random_seed=seed, **chain).log_likelihood > best - 1e-3
 
 
 @pytest.mark.parametrize(

@@ -74,10 +74,12 @@ def _is_several(y: Any, ndim: int, concatenated: bool) -> bool:
                 "observation, use bh.MvNormal or bh.Independent"
             )
         return True
-    if not isinstance(y, list | tuple | np.ndarray | pd.Series) or getattr(y, "ndim", 1) != 1:
+    if not isinstance(y, list | tuple | np.ndarray | pd.Series):
+        return False
+    if isinstance(y, np.ndarray) and y.ndim != 1:
         return False
     first = next(iter(y), None)
-    if not isinstance(first, _NESTED) or getattr(first, "ndim", 1) == 0:
+    if not isinstance(first, _NESTED) or (isinstance(first, np.ndarray) and first.ndim == 0):
         return False
     if ndim == 0:
         return not (concatenated and all(len(row) == 1 for row in y))

@@ -133,14 +133,11 @@ class MvNormal(VectorFamily):
                 "Give cov= for a full covariance, and sigma= for a diagonal or spherical one"
             )
         self.covariance = covariance
+        spread = {"cov": CovarianceMatrix()} if covariance == "full" else {"sigma": Scale()}
+        self.parameters = {"mu": Location(), **spread}
         super().__init__(
             columns, mu=mu, **({"cov": cov} if covariance == "full" else {"sigma": sigma})
         )
-
-    @property
-    def parameters(self) -> dict[str, Any]:  # type: ignore[override]
-        spread = {"cov": CovarianceMatrix()} if self.covariance == "full" else {"sigma": Scale()}
-        return {"mu": Location(), **spread}
 
     def _has_columns(self, spec: Any) -> bool:
         return self.covariance != "spherical" or spec is self.mu
@@ -268,9 +265,8 @@ class MvNormal(VectorFamily):
         self.estimate(y, weights, update)
 
     def typical(self, y: np.ndarray, counts: np.ndarray) -> dict[str, Typical]:
-        plain = copy.copy(self)
-        plain.covariance, plain._specs = "diagonal", {"mu": None, "sigma": None}
-        found = Family.typical(plain, y, counts)
+        diagonal = MvNormal(covariance="diagonal", columns=range(self.width))
+        found = Family.typical(diagonal, y, counts)
         _, sd, grain = found.pop("sigma")
         if self.covariance == "spherical":
             sd, grain = np.sqrt(np.mean(sd**2)), grain.min()

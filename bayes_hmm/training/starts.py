@@ -38,18 +38,20 @@ class Starts:
         self.trainer, self.dataset = trainer, dataset
         y = np.asarray(dataset.per_step(), np.float64)
         self.points = standardised(trainer.structure.emission.features(y, rng))
-        self.pooled: Values | None = None
+        # With moves only onwards, each state is one stretch of time, and their order is fixed.
+        moves = trainer.structure.transition.variables
+        self.one_way = (
+            bool(moves) and moves[0].known.ndim == 2 and not np.tril(moves[0].known, -1).any()
+        )
         if trainer.structure.varies:
             self._fit_pooled(y, rng)
 
     def _fit_pooled(self, y: np.ndarray, rng: np.random.Generator) -> None:
         """With a regression, regimes show in the residuals of one fit to all the data."""
         structure, even = self.trainer.structure, np.full((len(y), self.k), 1 / self.k)
-        self.pooled = self.values(even, np.full((self.k, self.k), 1 / self.k), rng)
+        pooled = self.values(even, np.full((self.k, self.k), 1 / self.k), rng)
         try:
-            mean = structure.emission.mean(
-                structure.emission_arrays(self.pooled, self.dataset.inputs)
-            )
+            mean = structure.emission.mean(structure.emission_arrays(pooled, self.dataset.inputs))
         except NotImplementedError:
             return
         if mean[:, 0].shape == y.shape and not np.isnan(mean).all():
@@ -86,6 +88,8 @@ class Starts:
                 self.points[:, 0], np.sort(rng.dirichlet(np.full(k, 8.0)).cumsum()[:-1])
             )
             return cuts.searchsorted(self.points[:, 0] + 1e-7 * rng.normal(size=n))
+        if kind == "random stretches" and self.one_way:
+            return rng.dirichlet(np.full(k, 0.7)).cumsum()[:-1].searchsorted(self._position)
         if kind == "stretches":
             return rng.dirichlet(np.full(k, 8.0)).cumsum()[:-1].searchsorted(self._position)
         if kind == "random stretches":
@@ -111,6 +115,10 @@ class Starts:
         sizes = smoothed.sum(0) + 1
         gone = rng.choice(self.k, p=(1 / sizes) / (1 / sizes).sum() / 2 + 0.5 / self.k)
         labels = smoothed.argmax(1)
+        if self.one_way:
+            return Run(
+                self._from_labels(self._recut(labels, gone, rng), rng, 0.05), "split and merge"
+            )
         centres = (smoothed.T @ self.points) / sizes[:, None]
         distance = np.square(centres - centres[gone]).sum(1)
         distance[gone] = np.inf
@@ -124,6 +132,13 @@ class Starts:
             points = ways[rng.integers(3)](rng)
             labels[members[nearest_centre(points[members], 2, rng) == 0]] = gone
         return Run(self._from_labels(labels, rng, softest=0.05), "split and merge")
+
+    def _recut(self, labels: np.ndarray, gone: int, rng: np.random.Generator) -> np.ndarray:
+        """Join a stretch to its neighbour, and cut another in two."""
+        labels = labels - (labels >= max(gone, 1))
+        split = rng.choice(np.unique(labels))
+        cut = rng.choice(self._position[labels == split])
+        return labels + ((labels > split) | ((labels == split) & (self._position >= cut)))
 
     def _from_labels(
         self, labels: np.ndarray, rng: np.random.Generator, softest: float = 0.3
