@@ -82,7 +82,7 @@ def _jax_funcify(op: KernelOp, **kwargs: Any) -> Callable:
 
 
 @cache
-def _register(backend: str) -> None:
+def register_backend(backend: str) -> None:
     if backend == "numba":
         from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
@@ -98,7 +98,7 @@ def _register_when_used(backend: str) -> None:
 
     @node_rewriter([KernelOp])
     def register(fgraph: Any, node: Any) -> None:
-        _register(backend)
+        register_backend(backend)
 
     optdb.register(f"bayes_hmm_{backend}", dfs_rewriter(register), backend, position=100)
 

@@ -79,6 +79,13 @@ class KernelOp(Op):
     not be known when the graph is built.
     """
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A function sent to another process is linked without the rewrite that registers this."""
+        from bayes_hmm.core.compiler.backends import register_backend
+
+        self.__dict__.update(state)
+        register_backend("numba")
+
     def layouts(self) -> tuple[Layout, Layout]:
         raise NotImplementedError
 
