@@ -16,7 +16,7 @@ from bayes_hmm.bayes.pymc_model import pymc_model
 from bayes_hmm.emissions import Family
 from bayes_hmm.hmm import HMM
 from bayes_hmm.inference.dataset import Dataset
-from bayes_hmm.parallel import threads
+from bayes_hmm.parallel import serial_blas, threads
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.space import Space
 from bayes_hmm.parameters.variables import Variable
@@ -54,6 +54,7 @@ def build_model(
     return pymc_model(dataset, Space(dataset.structure.learned, anchor))
 
 
+@serial_blas
 def fit(
     y: Any,
     emission: Family,

@@ -23,7 +23,7 @@ from bayes_hmm.inference import long_run, scores
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
 from bayes_hmm.inference.forecast import forecast
-from bayes_hmm.parameters.chains import Generator
+from bayes_hmm.parameters.chains import Generator, stationary_law
 from bayes_hmm.training.run import Run
 
 _SOME_DRAWS = 1000  # Enough for results that cost more than a pass over the data.
@@ -317,7 +317,7 @@ class Posterior:
 
     def stationary(self, *, covariates: Any = None, interval: float | None = None) -> Any:
         """Return the mean long-run share of each state, or a `Band` if `interval` is given."""
-        return self._long_run(long_run.stationary, covariates, interval)
+        return self._long_run(stationary_law, covariates, interval)
 
     def dwell_times(self, *, covariates: Any = None, interval: float | None = None) -> Any:
         """Return the posterior median of a visit's expected length, whose mean can be infinite."""

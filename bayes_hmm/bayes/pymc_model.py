@@ -107,9 +107,9 @@ def pymc_model(dataset: Dataset, space: Space, scales: np.ndarray | None = None)
             for v, own_scales in zip(space.variables, parts, strict=True)
         ]
         op = ObservedRV.on(dataset)
-        model.register_rv(
-            op(*learned), OBSERVED_NAME, observed=pt.constant(op.y), dims=observed_dims(dataset)
-        )
+        _, rv = op(*learned, rng=pt.random.shared_rng(seed=None), return_next_rng=True)
+        dims = observed_dims(dataset)
+        model.register_rv(rv, OBSERVED_NAME, observed=pt.constant(op.y), dims=dims)
     return model
 
 

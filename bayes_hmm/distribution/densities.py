@@ -100,7 +100,11 @@ def log_emission(
         value, rows = pt.constant(distinct), pt.constant(positions.astype(np.uint32))
     if _is_data(value) and not op.ndim_supp and not any(op.ndims_params):
         return StateDensity(op, len(steady))(value, *steady), rows
-    return general_log_emission([op(*steady)], value), rows
+    return general_log_emission([_distribution(op, steady)], value), rows
+
+
+def _distribution(op: RandomVariable, parameters: Sequence[TensorVariable]) -> TensorVariable:
+    return op(*parameters, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1]
 
 
 def _has_open_bound(parameters: Sequence[TensorVariable]) -> bool:
@@ -179,7 +183,7 @@ class StateDensity(KernelOp):
 
     def define(self, **inputs: TensorVariable) -> dict[str, TensorVariable]:
         parameters = [inputs[name] for name in self._names]
-        y, distribution = inputs["y"][:, None], self.distribution(*parameters)
+        y, distribution = inputs["y"][:, None], _distribution(self.distribution, parameters)
         missing = pt.isnan(y)
         # A real observation stands in, so that no NaN reaches the gradient.
         filler = pt.switch(missing, -np.inf, y).max()

@@ -1,8 +1,11 @@
 """Hand-written models under each sampler, against posteriors that Stan computed."""
 
 import json
+import subprocess
+import sys
 
 import arviz as az
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -42,6 +45,19 @@ def bball_drive_event_1(data):
     pair = pm.MvNormal.dist(means, 0.1**2 * np.eye(2))
     bh.HiddenMarkov("y", [0.5, 0.5], pm.Dirichlet("A", STICKY), pair, observed=data)
     return {"phi": [-2.0, -1.0], "lambda": [2.5, 3.5]}
+
+
+def test_a_compiled_density_stays_native_in_a_new_process():
+    """Numba warns if it has to call an op through Python."""
+    emission = pm.Normal.dist(mu := pt.vector(shape=(2,)))
+    chain = bh.HiddenMarkov.dist([0.5, 0.5], STICKY / 6, emission, steps=3)
+    function = pm.compile([mu], pm.logp(chain, np.arange(3.0)))
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)([0.0, 2.0]))"
+    command = [sys.executable, "-W", "error:Numba will use object mode", "-c", script]
+    run = subprocess.run(
+        command, input=cloudpickle.dumps(function), capture_output=True, check=True
+    )
+    assert float(run.stdout) == pytest.approx(function([0.0, 2.0]))
 
 
 @pytest.mark.parametrize(
