@@ -30,6 +30,7 @@ from bayes_hmm.emissions import (
     Weibull,
     support,
 )
+from bayes_hmm.emissions.vectors import VectorFamily
 from bayes_hmm.hmm import HMM
 from bayes_hmm.inference.engine import ImpossibleData
 from bayes_hmm.inference.forecast import Forecast
@@ -71,6 +72,7 @@ __all__ = [
     "Regression",
     "Shared",
     "StudentT",
+    "VectorFamily",
     "VonMises",
     "Weibull",
     "baum_welch",

@@ -15,6 +15,7 @@ from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
 from bayes_hmm.inference.forecast import forecast
 from bayes_hmm.inference.online import OnlineFilter
+from bayes_hmm.parameters.chains import stationary_law
 from bayes_hmm.parameters.specs import frozen
 from bayes_hmm.structure import Structure, check_count
 
@@ -295,7 +296,7 @@ class HMM:
 
     def stationary(self, *, covariates: Any = None) -> np.ndarray:
         """Return the long-run share of each state; a row for each row of `covariates`."""
-        return long_run.stationary(self._moves(covariates))
+        return stationary_law(self._moves(covariates))
 
     def dwell_times(self, *, covariates: Any = None) -> np.ndarray:
         """Return the expected length of a visit to each state, in steps or units of time."""

@@ -5,8 +5,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from contextlib import ContextDecorator
+from functools import cache, cached_property, partial
 from typing import Any
+
+from threadpoolctl import ThreadpoolController
 
 
 class _State(threading.local):
@@ -35,9 +38,46 @@ def threads() -> int:
     """How many threads to use here: one, inside work that is already spread."""
     if _state.busy:
         return 1
-    from joblib import cpu_count
+    return _threads or int(os.environ.get("BAYES_HMM_THREADS", 0)) or _cores()
 
-    return _threads or int(os.environ.get("BAYES_HMM_THREADS", 0)) or cpu_count()
+
+@cache
+def _cores() -> int:
+    from joblib import cpu_count  # It heeds a container's quota.
+
+    return cpu_count()
+
+
+class _SerialBlas(ContextDecorator):
+    """Keep BLAS to one thread while any fit runs.
+
+    Its matrices here are small, so more threads only spin on the cores that restarts and chains
+    need, and they would make the rounding depend on their number.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @cached_property
+    def _libraries(self) -> Any:
+        import scipy.linalg  # noqa: F401  (SciPy loads a BLAS of its own)
+
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *error: Any) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+serial_blas = _SerialBlas()
 
 
 def _alone[T](function: Callable[[Any], T], item: Any) -> T:

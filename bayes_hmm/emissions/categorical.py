@@ -13,8 +13,8 @@ from bayes_hmm.data import BadValue, Raw
 from bayes_hmm.data.values import SEVERAL_STRINGS, Labels, count_from_zero, distinct, refuse
 from bayes_hmm.emissions import support
 from bayes_hmm.emissions.family import Family, Update, in_state, table_of
-from bayes_hmm.emissions.multivariate import VectorFamily
 from bayes_hmm.emissions.sums import weighted_sum
+from bayes_hmm.emissions.vectors import RowFamily
 from bayes_hmm.parameters.domains import Axis, Probabilities, Slot
 from bayes_hmm.parameters.specs import last_axis
 from bayes_hmm.programs import Arrays, Key, Symbols
@@ -176,7 +176,7 @@ def draw_codes(p: np.ndarray, states: np.ndarray, rng: np.random.Generator) -> n
     return codes
 
 
-class Multinomial(VectorFamily):
+class Multinomial(RowFamily):
     """Rows of counts over several categories.
 
     Parameters
@@ -212,7 +212,7 @@ class Multinomial(VectorFamily):
 
     def adapted(self, raw: Raw) -> Self:
         new = super().adapted(raw)
-        y = VectorFamily.numbers(new, raw)
+        y = RowFamily.numbers(new, raw)
         sums, counts = np.unique(y[~np.isnan(y).any(1)].sum(1), return_counts=True)
         # A row with gaps can only be completed if every total is the same.
         if self.n is None and (len(sums) == 1 or (len(sums) and not _partly_missing(y).any())):

@@ -1,6 +1,7 @@
 """What an emission family is: a PyMC distribution and the domains of its parameters."""
 
 import copy
+import math
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol, Self
@@ -14,6 +15,7 @@ from pymc.distributions.moments.means import mean as distribution_mean
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import find_rng_nodes
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.op import RandomVariable
 
 from bayes_hmm import programs
 from bayes_hmm.data import Raw
@@ -171,7 +173,7 @@ class Family:
 
     def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Further inputs of the density: those of a fixed size, and those with a row for each y."""
-        filler = np.nan_to_num(np.fmax.reduce(y)) if np.isnan(y[0]) else y[0]
+        filler = np.nan_to_num(np.fmax.reduce(y)) if math.isnan(y[0]) else y[0]
         return {"filler": np.array(filler, np.float64)}, {}
 
     # The distribution.
@@ -249,9 +251,11 @@ class Family:
 
     def fit(self, y: np.ndarray, weights: np.ndarray, update: Update, *, rough: bool) -> None:
         """Call `guess` or `estimate` on the observations that are there."""
-        missing = np.isnan(y) if y.ndim == 1 else np.isnan(y).all(1)
-        if missing.any():
-            y, weights = y[~missing], weights[~missing]
+        if (gaps := np.isnan(y)).any():
+            seen = ~(gaps if y.ndim == 1 else gaps.all(1))
+            # A table's only gap is its last row, which a slice drops without a copy.
+            kept = slice(-1) if seen[:-1].all() and not seen[-1] else seen
+            y, weights = y[kept], weights[kept]
         with np.errstate(divide="ignore", invalid="ignore"):
             (self.guess if rough else self.estimate)(np.asarray(y, np.float64), weights, update)
 
@@ -303,6 +307,9 @@ class Collector:
 
 def sampler(inputs: list[TensorVariable], drawn: TensorVariable) -> Callable:
     """Return ``draw(rng, *inputs)``. NumPy draws whole arrays, so Numba would gain nothing."""
+    op = drawn.owner.op
+    if isinstance(op, RandomVariable) and [*op.dist_params(drawn.owner)] == inputs:
+        return lambda rng, *arrays: np.asarray(op.rng_fn(rng, *arrays, None), drawn.dtype)
     function = pm.compile(inputs, drawn, mode="FAST_COMPILE", on_unused_input="ignore")
     generators, lock = find_rng_nodes([drawn]), threading.Lock()
 

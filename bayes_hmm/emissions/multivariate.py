@@ -1,10 +1,8 @@
-"""Families of vectors."""
+"""The multivariate normal family."""
 
-import copy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
@@ -12,84 +10,15 @@ from scipy.special import ndtr
 
 from bayes_hmm import programs
 from bayes_hmm.core.compiler.linalg import inverse_cholesky
-from bayes_hmm.data import Raw
 from bayes_hmm.emissions.family import Family, Update, in_state
 from bayes_hmm.emissions.sums import totals, weighted_sum
-from bayes_hmm.parameters.domains import Axis, CovarianceMatrix, Location, Scale, Slot, Typical
-from bayes_hmm.parameters.specs import Shared, is_prior, shape_of
+from bayes_hmm.emissions.vectors import RowFamily
+from bayes_hmm.parameters.domains import CovarianceMatrix, Location, Scale, Slot, Typical
+from bayes_hmm.parameters.specs import Shared, is_prior
 from bayes_hmm.programs import Arrays, Key, Symbols
 
-MAX_COLUMNS = 10_000
 
-
-class VectorFamily(Family):
-    """A family whose observation is a row. Named columns are matched by name."""
-
-    ndim = 1
-
-    def __init__(self, columns: Any, **specs: Any) -> None:
-        super().__init__(**specs)
-        self._columns = None if columns is None else tuple(columns)
-        shapes = [shape_of(x) for x in self._specs.values() if self._has_columns(x)]
-        widths = [shape[-1] for shape in shapes if len(shape) > 1]
-        self._width = len(self._columns) if self._columns else next(iter(widths), None)
-
-    def _has_columns(self, spec: Any) -> bool:
-        return True
-
-    def options(self) -> dict[str, Any]:
-        return {"columns": self._columns}
-
-    @property
-    def width(self) -> int:
-        if self._width is None:
-            raise ValueError(f"The parameters of {type(self).__name__} need a row for each state")
-        return self._width
-
-    def column_names(self) -> list:
-        return list(self._columns or range(self.width))
-
-    def axis(self, name: str) -> Axis:
-        return Axis(name, self.width, self._columns)
-
-    def adapted(self, raw: Raw) -> Self:
-        new = copy.copy(self)
-        new._width = self._width or raw.values.shape[1]
-        if new._width > MAX_COLUMNS:
-            raise ValueError(
-                f"y has {new._width:,} columns, more than the limit of {MAX_COLUMNS:,}"
-            )
-        if raw.columns and len(set(raw.columns)) == new._width:
-            new._columns = self._columns or raw.columns
-        return new
-
-    def numbers(self, raw: Raw) -> np.ndarray:
-        if raw.columns and self._columns and raw.columns != self._columns:
-            for name in set(self._columns) - set(raw.columns):
-                raise ValueError(f"y has no column {name!r}; it has {list(raw.columns)}")
-            raw = raw.select([raw.columns.index(name) for name in self._columns], scalar=False)
-        if raw.values.shape[1] != self.width:
-            raise ValueError(
-                f"y has shape {raw.values.shape}, but the model has {self.width} columns, "
-                f"so a sequence must have shape (steps, {self.width})"
-            )
-        return super().numbers(raw)
-
-    def decode(self, y: np.ndarray) -> Any:
-        return y if self._columns is None else pd.DataFrame(y, columns=list(self._columns))
-
-    # Densities put the columns before the states, so that SIMD lanes run over states or steps.
-
-    @staticmethod
-    def across_states(y: TensorVariable, batch: int) -> TensorVariable:
-        return pt.shape_padright(y, batch)
-
-    @staticmethod
-    def states_last(x: TensorVariable, batch: int) -> TensorVariable:
-        return x.transpose(0, *range(batch + 1, x.ndim), *range(1, batch + 1))
-
-
-class MvNormal(VectorFamily):
+class MvNormal(RowFamily):
     """Normal vectors. A row with gaps is scored on the columns that it has.
 
     Parameters

@@ -28,7 +28,7 @@ def squared_errors(y: np.ndarray, centre: np.ndarray, weights: np.ndarray) -> np
         error = pt.shape_padright(s["y"], centre.ndim) - s["centre"]
         return [(s["weights"] * error**2).sum(0)]
 
-    centre = np.broadcast_to(centre, weights.shape[1:])
+    centre = np.full(weights.shape[1:], centre)
     long = {"y": y, "weights": weights}
     return programs.run("squared_errors", build, {"centre": centre}, long)[0]
 
@@ -45,11 +45,13 @@ def spreads(y: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
     if y.ndim > 1:
         sd, grain = zip(*(spreads(column, counts) for column in y.T), strict=True)
         return np.array(sd), np.array(grain)
-    seen = ~np.isnan(y) & (counts > 0)
-    y, counts = np.asarray(y[seen], np.float64), counts[seen]
+    if not (seen := ~np.isnan(y) & (counts > 0)).all():
+        y, counts = y[seen], counts[seen]
+    y = np.ascontiguousarray(y, np.float64)
     if not len(y) or y.min() == y.max():
         size = np.float64(abs(y).max(initial=0.0) or 1.0)
         return size, size
-    sd = np.sqrt(np.average(np.square(y - np.average(y, weights=counts)), weights=counts))
-    distinct = np.unique(y[:: 1 + len(y) // 10_000])
-    return sd, min(sd, np.median(np.diff(distinct)) * len(distinct)) if len(distinct) > 1 else sd
+    sd = np.sqrt(np.square(y - y @ counts / counts.sum()) @ counts / counts.sum())
+    gaps = np.diff(np.sort(y[:: 1 + len(y) // 2000]))
+    gaps = np.sort(gaps[gaps > 0])
+    return sd, min(sd, gaps[len(gaps) // 2] * (len(gaps) + 1)) if len(gaps) else sd

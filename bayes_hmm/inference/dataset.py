@@ -100,7 +100,9 @@ class Dataset:
     def observed(self) -> np.ndarray:
         """For each row of `y`, whether anything in it was observed."""
         missing = np.isnan(self.y)
-        return ~(missing if missing.ndim == 1 else missing.all(1))
+        if missing.ndim > 1:
+            missing = missing.all(1) if missing.any() else missing[:, 0]
+        return ~missing
 
     @cached_property
     def n_observed(self) -> int:

@@ -1,11 +1,12 @@
 """Run the compiled scan over a data set, in pieces that bound its memory, on several threads."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from bayes_hmm.core.compiler import KernelOp
 from bayes_hmm.core.ops import GRADIENT, Form, Forward, WalkBack
 from bayes_hmm.inference.dataset import Dataset, Piece
 from bayes_hmm.parallel import ordered_map
@@ -18,6 +19,7 @@ CACHED = 1 << 18  # Working arrays stay in the processor's cache.
 TWO_WAY = 1 << 23  # Beyond this, saving memory is worth a second forward pass.
 SPARSE = 1 << 25  # Cutting a chain with zeros costs a pass in logs, so is put off longer.
 TABLE_USES = 8  # Each piece reworks the lookup tables, so it is this many times their size.
+_ALL = slice(None)
 BACKENDS = (None, "numba", "jax")
 
 type Results = dict[str, np.ndarray]
@@ -27,17 +29,21 @@ class ImpossibleData(ValueError):
     """No path of states could have produced the observations."""
 
 
-@cache
-def _forward(wanted: tuple[str, ...], form: Form, semiring: str, exact_ends: bool) -> Forward:
-    return Forward(wanted, form, semiring, exact_ends)
-
-
-def call(op: Any, arrays: list, backend: str | None) -> list[np.ndarray]:
+def runner(op: KernelOp, k: int, backend: str | None) -> Callable[..., list[np.ndarray]]:
     if backend == "jax":
         from bayes_hmm.core import jax
 
-        return jax.run(op, *arrays)
-    return op.kernel(arrays[1].shape[-1])(*arrays)
+        return partial(jax.run, op)
+    return op.kernel(k)
+
+
+def call(op: KernelOp, arrays: list, backend: str | None) -> list[np.ndarray]:
+    return runner(op, arrays[1].shape[-1], backend)(*arrays)
+
+
+@cache
+def _forward(k: int, backend: str | None, *settings: Any) -> Callable[..., list[np.ndarray]]:
+    return runner(Forward(*settings), k, backend)
 
 
 def form_of(dataset: Dataset) -> Form:
@@ -60,6 +66,7 @@ class Engine:
         self.form = form = form_of(dataset)
         self._zeros = np.zeros(structure.k)
         self._width = structure.k**2 if form.transition == "tkk" else structure.k  # Of one step.
+        self._fits_one_piece = dataset.n_steps * self._width <= CACHED
         # What does not vary with the piece is computed once.
         inputs = dataset.inputs
         self._initial = structure.array(structure.initial, values, inputs)
@@ -115,8 +122,8 @@ class Engine:
         return self.dataset.runs(batch, max(batch, two_way * TWO_WAY // width), batch)
 
     def _pass(self, wanted: tuple[str, ...], semiring: str, arrays: list, cut: bool) -> Results:
-        op = _forward(wanted, self.form, semiring, cut)
-        return dict(zip(wanted, call(op, arrays, self.backend), strict=True))
+        run = _forward(self.structure.k, self.backend, wanted, self.form, semiring, cut)
+        return dict(zip(wanted, run(*arrays), strict=True))
 
     def _forwards(
         self, run: list[Piece], wanted: tuple[str, ...], semiring: str
@@ -164,6 +171,10 @@ class Engine:
         semiring: str = "scaled",
     ) -> tuple[float, list]:
         """Hand each piece's results to `take`; return the log-likelihood and its summed replies."""
+        if self._fits_one_piece:  # The usual case, in which Python's share must stay small.
+            piece = Piece(0, self.dataset.n_steps, _ALL, self.dataset.data.starts)
+            results = self._pass(wanted, semiring, self.arrays(piece), False)
+            return _checked(results["log_likelihood"]), take(piece, results)
         two_way = bool({"smoothed", "held_out", "grad_emission", "path"}.intersection(wanted))
         walk = self._backwards if two_way else self._forwards
 
@@ -176,11 +187,7 @@ class Engine:
         total: list = []
         for sums in ordered_map(work, self._runs(two_way)):
             total = _added(total, sums)
-        if not total[0] < np.inf:  # NaN or inf.
-            raise FloatingPointError(
-                "The density is not finite for these parameters and observations"
-            )
-        return float(total[0]), total[1:]
+        return _checked(total[0]), total[1:]
 
     def log_likelihood(self) -> float:
         return self._visit(GRADIENT[:1], lambda piece, results: None)[0]
@@ -189,7 +196,7 @@ class Engine:
         """The log-likelihood (or the best path's) and a result with a row for each step."""
         n_steps = self.dataset.n_steps
         # A single piece's result is used as it is, so small calls allocate nothing here.
-        found = [self._empty_rows(name)] if n_steps * self._width > CACHED else []
+        found = [] if self._fits_one_piece else [self._empty_rows(name)]
 
         def take(piece: Piece, results: Results) -> None:
             if piece.stop - piece.start == n_steps:
@@ -233,11 +240,12 @@ class Engine:
         if form.emission == "tk":
             shapes["grad_emission"] = (dataset.n_steps, k)
         placed: Results = {}
-        if dataset.n_steps * self._width > CACHED:
+        if not self._fits_one_piece:
             placed = {name: np.zeros(shape) for name, shape in shapes.items()}
 
         def take(piece: Piece, results: Results) -> list:
-            results["grad_initial"] = results["grad_initial"] * piece.opens
+            if not piece.opens:
+                results["grad_initial"] = np.zeros_like(results["grad_initial"])
             length = piece.stop - piece.start
             for name in shapes:
                 counts = results[name]
@@ -278,6 +286,12 @@ def gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     noise = rng.standard_exponential(shape)
     np.maximum(noise, 1e-300, out=noise)
     return np.negative(np.log(noise, out=noise), out=noise)
+
+
+def _checked(log_likelihood: np.ndarray) -> float:
+    if not (value := float(log_likelihood)) < np.inf:  # NaN or inf.
+        raise FloatingPointError("The density is not finite for these parameters and observations")
+    return value
 
 
 def _added(total: list, more: list) -> list:

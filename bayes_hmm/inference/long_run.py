@@ -7,7 +7,7 @@ import pandas as pd
 
 from bayes_hmm.data import read
 from bayes_hmm.inference.simulation import blank
-from bayes_hmm.parameters.chains import Generator, stationary_law
+from bayes_hmm.parameters.chains import Generator
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.programs import Arrays
@@ -33,12 +33,6 @@ def moves(structure: Structure, values: Arrays, inputs: Inputs) -> np.ndarray:
     if isinstance(structure.transition, Generator):
         return values["rates"]
     return structure.array(structure.transition, with_new_groups(values, inputs), inputs)
-
-
-def stationary(moves: np.ndarray) -> np.ndarray:
-    return (
-        stationary_law(moves) if moves.ndim == 2 else np.array([stationary_law(x) for x in moves])
-    )
 
 
 def dwell_times(moves: np.ndarray) -> np.ndarray:

@@ -33,7 +33,8 @@ def unobserved(structure: Structure, data: Sequences, *, new_groups: bool = Fals
 
 
 def blank(n_steps: int) -> np.ndarray:
-    return np.broadcast_to(np.float64(np.nan), (n_steps,))
+    """Gaps that take no memory."""
+    return np.ndarray((n_steps,), np.float64, np.array(np.nan), strides=(0,))
 
 
 def chain_of(dataset: Dataset, values: Arrays) -> Chain:

@@ -29,17 +29,20 @@ def stationary_law(moves: np.ndarray) -> np.ndarray:
     This is state reduction (Grassmann, Taksar and Heyman). It never subtracts, so it stays
     accurate however sticky the chain is.
     """
-    closed = closed_class(moves > 0)
-    work = np.array(moves[np.ix_(closed, closed)], np.float64)
-    for n in range(len(work) - 1, 0, -1):
-        work[:n, n] /= work[n, :n].sum()
-        work[:n, :n] += np.outer(work[:n, n], work[n, :n])
-    weights = np.ones(len(work))
-    for n in range(1, len(work)):
-        weights[n] = weights[:n] @ work[:n, n]
-        weights[: n + 1] /= weights[: n + 1].sum()
-    law = np.zeros(len(moves))
-    law[closed] = weights
+    possible = (moves > 0).reshape(-1, *moves.shape[-2:])
+    if (possible != possible[0]).any():
+        return np.array([stationary_law(x) for x in moves])
+    closed = closed_class(possible[0])
+    work = np.array(moves[..., closed[:, None], closed], np.float64)
+    for n in range(len(closed) - 1, 0, -1):
+        work[..., :n, n] /= work[..., n, :n].sum(-1, keepdims=True)
+        work[..., :n, :n] += work[..., :n, n, None] * work[..., n, None, :n]
+    weights = np.ones(work.shape[:-1])
+    for n in range(1, len(closed)):
+        weights[..., n] = np.vecdot(weights[..., :n], work[..., :n, n])
+        weights[..., : n + 1] /= weights[..., : n + 1].sum(-1, keepdims=True)
+    law = np.zeros(moves.shape[:-1])
+    law[..., closed] = weights
     return law
 
 

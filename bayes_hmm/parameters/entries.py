@@ -22,19 +22,21 @@ class Entries(Variable):
 
     def __init__(self, *args: Any, ties: np.ndarray | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        ties = np.arange(self.free.size).reshape(self.shape) if ties is None else ties
-        _, first, slots = np.unique(ties[self.free], return_index=True, return_inverse=True)
-        self.size = len(first)
-        self.slots = np.zeros(self.shape, np.uint32)
+        self.first = np.flatnonzero(self.free).astype(np.uint32)  # Of each free parameter.
+        slots = np.arange(len(self.first))
+        if ties is not None:
+            _, first, slots = np.unique(ties[self.free], return_index=True, return_inverse=True)
+            self.first = self.first[first]
+        self.size = len(self.first)
+        self.slots = np.zeros(self.shape, np.uint32)  # The free parameter behind each entry.
         self.slots[self.free] = slots
-        self.first = np.flatnonzero(self.free)[first].astype(np.uint32)
         if self.size and isinstance(self.domain, domains.Count):
             raise ValueError(f"{self.name} cannot be learned, so it must be given as a number")
         if self.prior is not None and self.prior.owner.op.ndim_supp and self.size < self.free.size:
             raise ValueError(f"A joint prior needs every entry of {self.name} to be learned")
 
     def _spread(self, x: Any) -> np.ndarray:
-        return np.array(np.broadcast_to(x, self.shape), np.float64, order="C")
+        return np.full(self.shape, x, np.float64)
 
     @cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
@@ -137,9 +139,9 @@ class Entries(Variable):
     def estimate(self, top: Any, bottom: Any, current: np.ndarray, then: Callable) -> np.ndarray:
         if np.ndim(top) > len(self.shape):  # One value for all states.
             top, bottom = np.sum(top, 0), np.broadcast_to(bottom, np.shape(top)).sum(0)
-        informed = bottom > 1e-300
-        value = np.clip(then(top / np.where(informed, bottom, 1.0)), *self.limits)
-        return np.where(self.free & informed, value, current)
+        low, high = self.limits
+        value = np.minimum(np.maximum(then(top / np.maximum(bottom, 1e-300)), low), high)
+        return np.where(self.free & (bottom > 1e-300), value, current)
 
     def start(self, guess: Any) -> np.ndarray:
         guess = np.asarray(guess, np.float64)

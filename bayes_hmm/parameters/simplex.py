@@ -44,7 +44,10 @@ class Simplex(Variable):
         self.size = int(self.free.sum() - self.free.any(-1).sum())
 
     def _settle_known_entries(self) -> None:
-        free = np.isnan(self.known)
+        self.free = free = np.isnan(self.known)
+        self._left = np.ones((*self.shape[:-1], 1))
+        if (free.all() and self.shape[-1] > 1) or abs(self.known.sum(-1) - 1).max() <= 1e-12:
+            return  # Nothing is known, or everything is and it adds up.
         total = np.nansum(self.known, -1)
         for index in np.argwhere((total > 1 + ROUNDING) | (~free.any(-1) & (total < 1 - ROUNDING))):
             place = f"Row {', '.join(map(str, index))} of {self.name}" if len(index) else self.name
@@ -129,15 +132,16 @@ class Simplex(Variable):
     def estimate(
         self, top: Any, bottom: Any, current: np.ndarray, then: Callable, pseudocount: float = 0.0
     ) -> np.ndarray:
-        counts = pseudocount + (top.sum(0) if top.ndim > len(self.shape) else top)
-        if self.penalised:
-            counts = np.maximum(counts + self.concentration - 1, 0.0)
-        counts = counts * self.free
+        counts = top.sum(0) if top.ndim > len(self.shape) else top
+        if self.penalised or pseudocount:
+            counts = np.maximum(counts + pseudocount + (self.concentration - 1), 0.0)
+        counts = counts if self.all_free else counts * self.free
         total = counts.sum(-1, keepdims=True)
+        if self.all_free and total.min() > 1e-300:
+            return counts / total
         informed = total > 1e-300
-        return np.where(
-            self.free & informed, counts * (self._left / np.where(informed, total, 1.0)), current
-        )
+        shares = counts * (self._left / np.where(informed, total, 1.0))
+        return np.where(self.free & informed, shares, current)
 
     def start(self, guess: Any) -> np.ndarray:
         guess = np.nan_to_num(np.asarray(guess, np.float64))

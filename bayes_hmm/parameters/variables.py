@@ -70,6 +70,8 @@ class Variable:
             )
 
     def _fitted_to_shape(self, known: np.ndarray) -> np.ndarray:
+        if known.shape == self.shape:
+            return known.copy()
         self._check_shape(known.shape)
         return np.array(np.broadcast_to(known, self.shape), order="C")
 
@@ -77,11 +79,16 @@ class Variable:
         return f"{self.name}[{', '.join(map(str, index))}]" if len(index) else self.name
 
     def check(self, known: np.ndarray) -> None:
-        for index in np.argwhere(~self.free & ~self.domain.allows(known))[:1]:
+        if not (valid := self.free | self.domain.allows(known)).all():
+            index = np.argwhere(~valid)[0]
             value = known[tuple(index)]
             raise ValueError(
                 f"{self.entry(index)} is {value}, but must be {self.domain.requirement}"
             )
+
+    @cached_property
+    def all_free(self) -> bool:
+        return bool(self.free.all())
 
     @cached_property
     def key(self) -> Key:

@@ -11,6 +11,7 @@ from bayes_hmm.emissions import Family
 from bayes_hmm.emissions.family import check_family
 from bayes_hmm.hmm import HMM
 from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.parallel import serial_blas
 from bayes_hmm.parameters import domains
 from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.regression import Linear
@@ -25,6 +26,7 @@ from bayes_hmm.training.symmetry import exchangeable, renumbered, sorted_within
 _CELLS_PER_TICK = 10_000_000
 
 
+@serial_blas
 def baum_welch(
     y: Any,
     emission: Family | None = None,

@@ -15,6 +15,7 @@ from bayes_hmm.training.steps import Trainer
 
 _HEATS = (10, 30)  # Iterations after which the weaker runs are dropped.
 _FINALISTS = 4
+_FEW = 5  # Observations, on which a narrow state is a spike.
 _THREADED_CELLS = 20_000  # Below this, Python's share of an iteration makes threads slower.
 _QUIET_SECONDS = 2.0
 
@@ -123,7 +124,9 @@ def degenerate(trainer: Trainer, run: Run) -> np.ndarray:
         by_state = variable.axes and variable.axes[0].name == "state"
         if by_state and isinstance(variable.domain, domains.Scale) and len(run.visits):
             visits = run.visits.reshape(-1, *[1] * (value.ndim - 1))
-            spiked = spiked | (variable.free & (visits < 5) & (value < 0.02 * np.median(value, 0)))
+            if visits.min() < _FEW:
+                narrow = value < 0.02 * np.median(value, 0)
+                spiked = spiked | (variable.free & (visits < _FEW) & narrow)
         found |= spiked.reshape(structure.k, -1).any(1) if by_state else spiked.any()
     return found
 

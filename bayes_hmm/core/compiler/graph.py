@@ -33,6 +33,7 @@ class Walk:
     def __init__(self, code: Code, known: dict[Variable, Tensor]) -> None:
         self.code, self.known = code, dict(known)
         self.places: dict[Variable, Any] = {}
+        self._sizing = False
 
     def buffer(self, variable: Variable, shape: Sequence[Size]) -> Buffer:
         """Memory for a variable: the caller's own, if it is an output."""
@@ -79,16 +80,10 @@ class Walk:
         """Run an op that has no rule, such as a matrix factorisation, through its ``perform``."""
         if any(x is None for x in inputs):
             raise UnsupportedGraph(f"{node.op} has an input that is not a tensor")
-        symbolic = [tuple(as_tensor_variable(x).shape) for x in node.inputs]
-        try:
-            shapes = node.op.infer_shape(node, symbolic)
-        except (AttributeError, NotImplementedError) as error:
-            raise UnsupportedGraph(f"the shape of {node.op} is not known") from error
-        sizes = Walk(self.code, dict(zip(node.inputs, inputs, strict=True)))
-        results = []
-        for variable, shape in zip(node.outputs, shapes, strict=True):
-            lengths = sizes.run([as_tensor_variable(size) for size in shape])
-            results.append(self.buffer(variable, [length.items()[0] for length in lengths]))
+        if isinstance(node.op, Blockwise) and any(x.size == np.inf for x in inputs):
+            raise UnsupportedGraph(f"{node.op} would loop over a long axis in Python")
+        shapes = self._output_shapes(node, inputs)
+        results = [self.buffer(*pair) for pair in zip(node.outputs, shapes, strict=True)]
         buffers = [*map(materialise, inputs), *results]
         layout = [(x.dtype, len(x.shape)) for x in buffers]
 
@@ -103,6 +98,32 @@ class Walk:
 
         self.call(self.code.imported(Callback(perform)), buffers)
         return list(results)
+
+    def _output_shapes(self, node: Apply, inputs: list[Tensor]) -> list[list[Size]]:
+        """From the outputs' types, from broadcasting the inputs, or from the op's `infer_shape`."""
+        n_batch = node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else 0
+        n_batch = len(inputs[0].shape) if isinstance(node.op, Elemwise) else n_batch
+        batch = tensors.common_shape([x.shape[:n_batch] for x in inputs])
+        shapes = [[*batch, *x.type.shape[n_batch:]] for x in node.outputs]
+        if not any(None in shape for shape in shapes):
+            return shapes
+        if self._sizing:
+            raise UnsupportedGraph(f"a shape depends on {node.op}")
+        try:
+            inferred = node.op.infer_shape(
+                node, [tuple(as_tensor_variable(x).shape) for x in node.inputs]
+            )
+        except (AttributeError, NotImplementedError) as error:
+            raise UnsupportedGraph(f"the shape of {node.op} is not known") from error
+        walk = Walk(self.code, dict(zip(node.inputs, inputs, strict=True)))
+        walk._sizing = True
+        return [
+            [
+                walk.run([as_tensor_variable(symbolic)])[0].items()[0] if size is None else size
+                for size, symbolic in zip(shape, own, strict=True)
+            ]
+            for shape, own in zip(shapes, inferred, strict=True)
+        ]
 
     def call(self, closure: Value, buffers: Sequence[Buffer]) -> None:
         self.code.call(closure, [value for x in buffers for value in x.arguments()])

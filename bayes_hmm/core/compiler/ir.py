@@ -13,7 +13,7 @@ _MADV_HUGEPAGE = 14
 
 
 class UnsupportedGraph(NotImplementedError):
-    """The graph holds a tensor whose shape depends on its values."""
+    """The generator cannot take this graph, so PyTensor's own backend must."""
 
 
 class Value(NamedTuple):

@@ -143,6 +143,15 @@ def count(shape: Sequence[Size]) -> float:
     return math.prod(size if isinstance(size, int) else math.inf for size in shape)
 
 
+def common_shape(shapes: Sequence[Sequence[Size]]) -> list[Size]:
+    """Broadcast shapes of one rank, preferring sizes that are known now."""
+
+    def rank(size: Size) -> int:
+        return 2 if size == 1 else isinstance(size, Value)
+
+    return [min(sizes, key=rank) for sizes in zip(*shapes, strict=True)]
+
+
 def width_of(index: Index) -> int:
     return max((i.lanes for i in index if isinstance(i, Span)), default=1)
 
