@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
 from pytensor.graph import FunctionGraph, graph_replace, rewrite_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
@@ -18,6 +19,8 @@ type Arrays = Mapping[str, np.ndarray]
 type Symbols = dict[str, TensorVariable]
 type Build = Callable[[Symbols], Sequence[TensorVariable]]
 
+# For graphs that run once. FAST_COMPILE would start a C compiler for any inner graph.
+PYTHON = Mode(linker="py", optimizer="fast_compile")
 _KEPT = 512
 _programs: dict[Key, "Program"] = {}
 

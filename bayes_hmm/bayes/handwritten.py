@@ -15,11 +15,10 @@ from bayes_hmm.bayes.evaluator import Evaluator
 from bayes_hmm.bayes.foreign import Foreign, emission_tensors, family_of
 from bayes_hmm.bayes.symmetry import find_symmetry, swapped
 from bayes_hmm.data import Sequences, read
-from bayes_hmm.distribution.densities import PYTHON
 from bayes_hmm.distribution.hidden_markov import HiddenMarkovRV
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.parameters.parameter import Parameter
-from bayes_hmm.programs import Arrays, Symbols
+from bayes_hmm.programs import PYTHON, Arrays, Symbols
 from bayes_hmm.structure import Structure
 
 

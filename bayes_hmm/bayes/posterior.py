@@ -64,6 +64,12 @@ class Posterior:
         if built:
             dataset = built[0].dataset
             learned = [v.name for v in dataset.structure.learned]
+            if added := sorted(set(map(str, group.data_vars)) - set(learned)):
+                raise ValueError(
+                    f"{added} were added to a model from bh.build_model, and cannot be relabelled "
+                    "with it. Compute them from posterior.idata, or write a model around "
+                    "bh.HiddenMarkov"
+                )
             values = relabel.relabelled(dataset, trace.flattened(group, learned))
             idata["posterior"] = trace.posterior_group(dataset, values, group)
             self._setup(dataset, idata, None)

@@ -9,7 +9,6 @@ import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import constant_fold
 from pytensor.compile import SharedVariable
-from pytensor.compile.mode import Mode
 from pytensor.gradient import DisconnectedType
 from pytensor.graph import rewrite_graph
 from pytensor.graph.basic import Apply, Constant
@@ -22,10 +21,7 @@ from pytensor.tensor.random.op import RandomVariable
 from bayes_hmm.core.compiler import KernelOp
 from bayes_hmm.core.compiler.ops import Layout
 from bayes_hmm.emissions import MvNormal
-from bayes_hmm.programs import stabilised
-
-# For graphs that run once. FAST_COMPILE would start a C compiler for any inner graph.
-PYTHON = Mode(linker="py", optimizer="fast_compile")
+from bayes_hmm.programs import PYTHON, stabilised
 
 
 def is_stacked(components: Sequence[TensorVariable]) -> bool:

@@ -27,7 +27,6 @@ from bayes_hmm.core.symbolic import _prepare
 from bayes_hmm.data import BadValue, read
 from bayes_hmm.data.values import Labels
 from bayes_hmm.distribution.densities import (
-    PYTHON,
     is_stacked,
     log_emission,
     shape_now,
@@ -37,6 +36,7 @@ from bayes_hmm.distribution.densities import (
 from bayes_hmm.emissions.support import REAL
 from bayes_hmm.parameters.domains import Axis, Probabilities
 from bayes_hmm.parameters.simplex import ROUNDING, Simplex
+from bayes_hmm.programs import PYTHON
 from bayes_hmm.structure import located
 
 _WHOLE = REAL._replace(discrete=True, description="a whole number")

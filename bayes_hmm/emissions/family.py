@@ -310,7 +310,7 @@ def sampler(inputs: list[TensorVariable], drawn: TensorVariable) -> Callable:
     op = drawn.owner.op
     if isinstance(op, RandomVariable) and [*op.dist_params(drawn.owner)] == inputs:
         return lambda rng, *arrays: np.asarray(op.rng_fn(rng, *arrays, None), drawn.dtype)
-    function = pm.compile(inputs, drawn, mode="FAST_COMPILE", on_unused_input="ignore")
+    function = pm.compile(inputs, drawn, mode=programs.PYTHON, on_unused_input="ignore")
     generators, lock = find_rng_nodes([drawn]), threading.Lock()
 
     def draw(rng: np.random.Generator, *arrays: Any) -> np.ndarray:

@@ -145,7 +145,7 @@ class VectorFamily(RowFamily):
 
     def guess(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
         by_column = [moments(np.ascontiguousarray(column), weights)[1:] for column in y.T]
-        mean, sd = np.moveaxis(by_column, 0, -1)
+        mean, sd = np.stack(by_column, axis=-1)
         for name, domain in self.parameters.items():
             if isinstance(domain, CovarianceMatrix):
                 update(name, sd[..., None] ** 2 * np.eye(self.width))

@@ -13,7 +13,7 @@ from bayes_hmm.data import Raw, Sequences, read
 from bayes_hmm.inference import simulation
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
-from bayes_hmm.parameters.parameter import Inputs
+from bayes_hmm.parameters.parameter import Inputs, Parameter
 from bayes_hmm.parameters.regression import LAGS, Linear
 from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import Structure, check_count
@@ -133,7 +133,7 @@ def _future(dataset: Dataset, steps: int, covariates: Any, times: Any) -> Datase
     """Each sequence's last step, which the next gap is measured from, and the steps to come."""
     data, structure, n = dataset.data, dataset.structure, len(dataset.data.starts)
     per_step = (structure.transition, *structure.parameters.values())
-    if covariates is None and any(isinstance(x, Linear) and x.formula.columns for x in per_step):
+    if covariates is None and any(_changes(x) for x in per_step):
         raise ValueError(
             f"This model needs future_covariates=, with {steps} rows for each sequence"
         )
@@ -163,6 +163,13 @@ def _future(dataset: Dataset, steps: int, covariates: Any, times: Any) -> Datase
         if count > dataset.inputs.new_groups.get(name, 0):
             raise ValueError("future_covariates has a group that is neither in the model nor in y")
     return future
+
+
+def _changes(parameter: Parameter) -> bool:
+    """Whether it reads more than which individual a sequence belongs to."""
+    if not isinstance(parameter, Linear):
+        return False
+    return bool(set(parameter.formula.columns) - {x.factor for x in parameter.formula.groups})
 
 
 def _by_group(data: Sequences, coming: Sequences, steps: int) -> np.ndarray:

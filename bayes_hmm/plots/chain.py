@@ -19,7 +19,7 @@ def _with_interval(model: Model, method: str, interval: float, **options: Any) -
     return [getattr(model, method)(**options)]
 
 
-def _short(p: float) -> str:
+def _short(p: Any) -> str:
     """Two digits, counted from whichever end of the scale is nearer."""
     distance = min(p, 1 - p)
     return (

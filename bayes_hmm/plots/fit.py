@@ -39,7 +39,7 @@ def emissions(
     else:
         edges = np.histogram_bin_edges(seen, bins)
         at = fine = np.linspace(edges[0], edges[-1], 201)
-    ax.hist(seen, edges, density=True, color="#dddddd", edgecolor="white", linewidth=0.3)
+    ax.hist(seen, edges.tolist(), density=True, color="#dddddd", edgecolor="white", linewidth=0.3)
 
     weights = view.smoothed()
     # A few steps stand for all of them when parameters vary; otherwise one does.
@@ -62,7 +62,7 @@ def emissions(
         return (np.diff(upto, axis=1) * shares[:, None]).sum(0)
 
     density, centres = view.mean(masses) / np.diff(fine)[:, None], (fine[1:] + fine[:-1]) / 2
-    style = (
+    style: dict[str, Any] = (
         {"marker": "o", "markersize": 3, "linestyle": "none" if view.symbols else "-"}
         if discrete
         else {}

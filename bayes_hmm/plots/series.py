@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from mpl_toolkits.axes_grid1 import make_axes_locatable
 
 from bayes_hmm.inference.forecast import Forecast
 from bayes_hmm.plots.style import GREY, Model, View, axes, colours, legend, literal, state_names
@@ -23,6 +22,15 @@ def _time(view: View) -> tuple[np.ndarray, str]:
         return np.arange(data.n_steps) + data.skipped, "step"
     name = index.name or ("step" if isinstance(index, pd.RangeIndex) else "time")
     return (index.tz_localize(None) if index.dtype.kind == "M" else index).to_numpy(), literal(name)
+
+
+def _below(top: Axes) -> Axes:
+    """Give the lower part of some axes to new ones."""
+    if (cell := top.get_subplotspec()) is None:
+        return top.inset_axes((0, -0.45, 1, 0.4), sharex=top)
+    grid = cell.subgridspec(2, 1, height_ratios=[5, 2], hspace=0.05)
+    top.set_subplotspec(grid[0])
+    return top.figure.add_subplot(grid[1], sharex=top)
 
 
 def states(
@@ -45,7 +53,7 @@ def states(
         top, bottom = ax
     else:
         top = axes(ax, (9, 4.5))
-        bottom = make_axes_locatable(top).append_axes("bottom", "40%", pad=0.1, sharex=top)
+        bottom = _below(top)
         top.tick_params(labelbottom=False)
     probabilities, (time, time_label) = view.smoothed(), _time(view)
     best, palette, n = probabilities.argmax(1), colours(model.n_states), len(time)
@@ -101,7 +109,7 @@ def _binned(
             )
         ax.set(ylabel="share of each symbol", ylim=(0, 1))
         return
-    for state in np.flatnonzero(np.bincount(best)):
+    for state in np.flatnonzero(np.bincount(best)).tolist():
         own = np.where(best == state, view.y, np.nan)
         low, high = np.fmin.reduceat(own, edges), np.fmax.reduceat(own, edges)
         ax.vlines(time, low, high, color=palette[state], linewidth=0.8, capstyle="projecting")
@@ -157,5 +165,12 @@ def forecast(
         )
     ax.plot(ahead, view.chosen(np.asarray(result.mean)), "--", color="black", label="mean")
     ax.set_ylabel(view.label)
-    ax.legend(frameon=False, ncols=5, loc="lower left", bbox_to_anchor=(0, 1))
+    ax.legend(
+        frameon=False,
+        ncols=5,
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        handlelength=1,
+        columnspacing=0.8,
+    )
     return ax

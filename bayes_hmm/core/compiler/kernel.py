@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from hashlib import sha256
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,7 @@ class Kernel:
 
     def coerced(self, values: Sequence[Any]) -> list[np.ndarray]:
         """The inputs with the dtypes, order and static shapes that the code assumes."""
-        arrays = [*map(np.asarray, values, self._dtypes, repeat("C"))]
+        arrays = [np.asarray(x, dtype, "C") for x, dtype in zip(values, self._dtypes, strict=True)]
         for array, (long_axes, static) in zip(arrays, self._static, strict=True):
             if array.shape[long_axes:] != static:
                 raise ValueError(f"an input has shape {array.shape}, which must end in {static}")
