@@ -16,6 +16,7 @@ from bayes_hmm.emissions import Family
 from bayes_hmm.emissions.family import check_family
 from bayes_hmm.parameters.chains import Generator, Stationary
 from bayes_hmm.parameters.domains import Axis, Probabilities, Typical
+from bayes_hmm.parameters.labelled import Labelled, in_order, names_along
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.specs import Rates, Regression, frozen, shape_of
@@ -47,6 +48,8 @@ class Structure:
         transition = frozen(transition, "transition")
         self.emission = emission if data is None else located(emission.adapted, data)
         self.slots = self.emission.slots()
+        if states is None:
+            states = _names_in(initial, transition, self.slots)
         self.states = _states(n_states, states, initial, transition, self.slots)
         self.k = self.states.count
         state = Axis("state", self.k, self.states.names)
@@ -77,7 +80,9 @@ class Structure:
             if isinstance(spec, Regression):
                 lags = self._lag_names(spec.lags)
                 return Linear(name, axes, domain, spec, typical.get(name), data, lagged, lags)
-            return Plain(name, axes, domain, spec, typical.get(name), **options)
+            return Plain(
+                name, axes, domain, in_order(spec, axes, name), typical.get(name), **options
+            )
 
         moves = (state, state._replace(name="next_state"))
         if isinstance(transition, np.ndarray) and transition.shape not in [(), (self.k, self.k)]:
@@ -215,6 +220,14 @@ def count_rows(rows: np.ndarray, count: int) -> np.ndarray:
     for _, part in chunks(rows):
         total += np.bincount(part.astype(np.intp), minlength=count)
     return total
+
+
+def _names_in(initial: Any, transition: Any, slots: dict) -> tuple | None:
+    """The names of the states, if a parameter came with them as its pandas index."""
+    moves = transition.rates if isinstance(transition, Rates) else transition
+    labelled = [x for x in slots.values() if isinstance(x.spec, Labelled)]
+    by_state = [x.spec for x in labelled if x.spec.ndim > len(x.axes)]
+    return next(filter(None, (names_along(x, 0) for x in (moves, initial, *by_state))), None)
 
 
 def _states(n_states: Any, states: Any, initial: Any, transition: Any, slots: dict) -> Labels:

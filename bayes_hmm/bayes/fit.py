@@ -1,5 +1,6 @@
 """From data to a checked posterior in one call."""
 
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
@@ -13,6 +14,7 @@ from bayes_hmm.bayes import checks, nuts, relabel, trace
 from bayes_hmm.bayes.density import Target
 from bayes_hmm.bayes.posterior import Posterior
 from bayes_hmm.bayes.pymc_model import pymc_model
+from bayes_hmm.data.reading import KEYWORDS
 from bayes_hmm.emissions import Family
 from bayes_hmm.hmm import HMM
 from bayes_hmm.inference.dataset import Dataset
@@ -26,7 +28,6 @@ from bayes_hmm.training.run import DROPPED, Run
 from bayes_hmm.training.starts import Starts
 from bayes_hmm.training.steps import Trainer, Values
 
-_DATA = ("lengths", "groups", "covariates", "times", "known_states")
 _CAREFUL = 0.98
 _DRAWS, _MORE_DRAWS = 1000, 3000
 
@@ -106,7 +107,9 @@ def fit(
         raise ValueError("draws, chains, cores and n_starts must be at least 1")
     if target_accept is not None and not 0 < target_accept < 1:
         raise ValueError(f"target_accept must be between 0 and 1, not {target_accept!r}")
-    data = {name: options.pop(name) for name in _DATA if name in options}
+    data = {name: options.pop(name) for name in KEYWORDS if name in options}
+    for name in options.keys() - inspect.signature(pm.sample).parameters.keys():
+        raise TypeError(f"Unexpected keyword {name}=, which neither bh.fit nor pm.sample takes")
     dataset = _dataset(
         y, emission, initial, transition, data, n_states=n_states, states=states, sticky=sticky
     )

@@ -59,6 +59,10 @@ class Posterior:
     """
 
     def __init__(self, model: pm.Model, idata: xr.DataTree, *, name: str | None = None) -> None:
+        if not isinstance(model, pm.Model) or not isinstance(idata, xr.DataTree):
+            raise TypeError(
+                "Posterior takes a PyMC model and then its draws, as pm.sample returns them"
+            )
         idata, group = idata.copy(), idata.children["posterior"].to_dataset()
         built = [x.owner.op for x in model.observed_RVs if isinstance(x.owner.op, ObservedRV)]
         if built:
@@ -288,6 +292,8 @@ class Posterior:
         **data: Any,
     ) -> Any:
         """Predict the steps that follow `y`, as `HMM.forecast` does, over up to 1,000 draws."""
+        if isinstance(y, int):
+            raise TypeError(f"The first argument is the data; for {y} steps ahead, pass steps={y}")
         if self._dataset.whole:
             raise ValueError(
                 "This model's parameters vary in time, and their future values are not known"

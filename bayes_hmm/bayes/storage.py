@@ -49,7 +49,9 @@ def save_posterior(posterior: Posterior, path: str | os.PathLike) -> None:
     groups = {GROUP: xr.Dataset(own)}
     for name, child in posterior.idata.children.items():
         if (group := trace.without_deferred(child.to_dataset())).data_vars:
-            groups[name] = group
+            groups[name] = group.assign_coords(
+                {dim: trace.storable(x) for dim, x in group.indexes.items()}
+            )
     with replacing(path) as temporary:
         xr.DataTree.from_dict(groups).to_netcdf(temporary, engine=_ENGINE)
 
@@ -67,6 +69,7 @@ def _described_data(dataset: Dataset) -> tuple[Parts, dict[str, np.ndarray]]:
         arrays["data_known_states"] = structure.states.encode(data.known_states)
     if data.times is not None and data.times.dtype.kind in "mM":
         parts["time_type"], arrays["data_times"] = data.times.dtype.name, data.times.view(np.int64)
+        parts["zoned"] = data.zoned
     elif data.times is not None:
         arrays["data_times"] = np.array(data.times.tolist())
     return parts, arrays
@@ -120,6 +123,7 @@ def _loaded_data(parts: Parts, arrays: Arrays, structure: Structure) -> Sequence
     )
     if "time_type" in parts:
         data.times = arrays["data_times"].view(np.dtype(parts["time_type"]))
+        data.zoned = parts["zoned"]
     if "data_known_states" in arrays:
         labels = np.array([*structure.states.listed(), None], object)
         data.known_states = labels[arrays["data_known_states"]]

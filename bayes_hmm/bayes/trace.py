@@ -16,7 +16,7 @@ OBSERVED_NAME = "y"
 SAMPLE_DIMS = ("chain", "draw")
 
 
-def _index(labels: Any) -> pd.Index:
+def storable(labels: Any) -> pd.Index:
     """Labels that netCDF can hold: numbers, times without a zone, or else text."""
     index = pd.Index(labels, tupleize_cols=False)
     if isinstance(index, pd.PeriodIndex):
@@ -42,7 +42,7 @@ def coordinates(dataset: Dataset) -> dict[str, pd.Index]:
     labels |= {"state": structure.states.listed(), "time": time}
     if structure.emission.ndim:
         labels["column"] = structure.emission.column_names()
-    return {name: _index(x).rename(None) for name, x in labels.items()}
+    return {name: storable(x).rename(None) for name, x in labels.items()}
 
 
 def flattened(posterior: xr.Dataset, names: Iterable[str]) -> dict[str, np.ndarray]:

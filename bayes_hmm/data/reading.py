@@ -5,12 +5,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 
 from bayes_hmm.data.sequences import Sequences
 from bayes_hmm.data.values import Raw
 
+KEYWORDS = ("lengths", "groups", "covariates", "times", "known_states")
 MAX_STEPS = 2**31 - 1
 _ONE = np.zeros(1, dtype=np.int64)
+_SEVERAL_COLUMNS = (
+    ". Select one column, pass a list if they are separate sequences, or use bh.MvNormal or "
+    "bh.Independent"
+)
 _NESTED = (
     list,
     tuple,
@@ -32,8 +38,15 @@ def read(
     covariates: Any = None,
     times: Any = None,
     known_states: Any = None,
+    **unknown: Any,
 ) -> Sequences:
     """Concatenate `y`, whose observations have `ndim` axes, and line the rest up with it."""
+    for name in unknown:
+        raise TypeError(
+            f"Unexpected keyword {name}=. Those that describe the data are {', '.join(KEYWORDS)}"
+        )
+    if isinstance(y, SeriesGroupBy | DataFrameGroupBy):
+        raise TypeError("Pass the observations themselves, with each row's group as groups=")
     if lengths is not None and groups is not None:
         raise ValueError("Give lengths= or groups=, not both")
     concatenated = lengths is not None or groups is not None
@@ -55,7 +68,7 @@ def read(
     if covariates is not None:
         data.covariates = _frame(covariates, data)
     if times is not None:
-        data.times = _times(aligned(times, "times", data))
+        data.times, data.zoned = _times(aligned(times, "times", data))
     if known_states is not None:
         data.known_states = aligned(known_states, "known_states", data)
     if lengths is not None:
@@ -163,7 +176,7 @@ def _one(y: Any, ndim: int) -> tuple[Raw, pd.Index | None]:
         expected = "one value" if ndim == 0 else "one row"
         raise ValueError(
             f"A sequence has shape {values.shape}, but this family takes {expected} per step"
-            + (". Select one column, or use bh.MvNormal or bh.Independent" if ndim == 0 else "")
+            + (_SEVERAL_COLUMNS if ndim == 0 else "")
         )
     return Raw(values, columns, categories), index
 
@@ -242,13 +255,17 @@ def _frame(covariates: Any, data: Sequences) -> pd.DataFrame:
     return frame.reset_index(drop=True)
 
 
-def _times(values: np.ndarray) -> np.ndarray:
+def _times(values: np.ndarray) -> tuple[np.ndarray, bool]:
+    """As NumPy times or numbers, and whether they had a time zone."""
     kind = pd.api.types.infer_dtype(values) if values.dtype == object else ""
     if kind == "period":
-        return pd.PeriodIndex(values).to_timestamp().to_numpy()
+        return pd.PeriodIndex(values).to_timestamp().to_numpy(), False
     if kind.startswith("date"):
-        return pd.to_datetime(values, utc=True).tz_localize(None).to_numpy()
-    return pd.to_timedelta(values).to_numpy() if kind.startswith("timedelta") else values
+        zoned = {getattr(x, "tzinfo", None) is not None for x in values[~pd.isna(values)]}
+        if len(zoned) > 1:
+            raise ValueError("Some of the times have a time zone and some do not")
+        return pd.to_datetime(values, utc=True).tz_localize(None).to_numpy(), True in zoned
+    return pd.to_timedelta(values).to_numpy() if kind.startswith("timedelta") else values, False
 
 
 def _starts(lengths: Any, n_steps: int) -> np.ndarray:

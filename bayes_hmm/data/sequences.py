@@ -24,6 +24,7 @@ class Sequences:
     covariates: pd.DataFrame | None = None
     times: np.ndarray | None = None
     known_states: np.ndarray | None = None
+    zoned: bool = False  # Whether `times` had a time zone, and so are now in UTC.
     skipped: int = 0  # Steps dropped from the start of each sequence.
 
     @property
@@ -68,6 +69,7 @@ class Sequences:
             covariates=None if self.covariates is None else self.covariates.iloc[steps],
             times=None if self.times is None else self.times[steps],
             known_states=None if self.known_states is None else self.known_states[steps],
+            zoned=self.zoned,
         )
 
     def without_first(self, count: int) -> tuple["Sequences", np.ndarray]:
@@ -88,6 +90,21 @@ class Sequences:
         rest.index, rest.container, rest.names = index, self.container, self.names
         rest.skipped = self.skipped + count
         return rest, kept
+
+    def followed_by(self, later: "Sequences") -> np.ndarray | None:
+        """These times and then the later ones, which must be of the same kind."""
+        if self.times is None or later.times is None:
+            return later.times
+        kinds = [
+            {
+                "M": f"timestamps {'with' if x.zoned else 'without'} a time zone",
+                "m": "durations",
+            }.get(times.dtype.kind, "numbers")
+            for x, times in [(self, self.times), (later, later.times)]
+        ]
+        if kinds[0] != kinds[1]:
+            raise ValueError(f"The earlier times are {kinds[0]}, but the later ones are {kinds[1]}")
+        return np.concatenate([self.times, later.times])
 
     def in_given_order(self, result: np.ndarray) -> np.ndarray:
         if self.order is None:

@@ -16,6 +16,7 @@ from bayes_hmm.emissions.family import Family, Update, in_state, table_of
 from bayes_hmm.emissions.sums import weighted_sum
 from bayes_hmm.emissions.vectors import RowFamily
 from bayes_hmm.parameters.domains import Axis, Probabilities, Slot
+from bayes_hmm.parameters.labelled import names_along
 from bayes_hmm.parameters.specs import last_axis
 from bayes_hmm.programs import Arrays, Key, Symbols
 
@@ -44,7 +45,7 @@ class Categorical(Family):
     def __init__(self, p: Any = None, symbols: Any = None) -> None:
         super().__init__(p)
         count = last_axis(self.p)
-        alphabet = count if symbols is None else symbols
+        alphabet = (names_along(self.p, -1) or count) if symbols is None else symbols
         self._labels = None if alphabet is None else Labels(alphabet, "symbol")
         if count and self._labels and count != self._labels.count:
             raise ValueError(f"p has {count} columns, but there are {self._labels.count} symbols")

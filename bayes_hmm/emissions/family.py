@@ -21,7 +21,7 @@ from bayes_hmm import programs
 from bayes_hmm.data import Raw
 from bayes_hmm.data.values import fill_gaps
 from bayes_hmm.emissions.sums import moments, spreads
-from bayes_hmm.emissions.support import REAL, Support
+from bayes_hmm.emissions.support import RADIANS, REAL, Support
 from bayes_hmm.parameters.domains import Domain, Slot, Typical
 from bayes_hmm.parameters.specs import frozen
 from bayes_hmm.programs import Arrays, Key, Symbols
@@ -167,6 +167,10 @@ class Family:
             return np.append(values, np.nan), np.arange(len(values))
         return table_of(count), fill_gaps(values, count)
 
+    def angles(self) -> list[tuple[int, ...]]:
+        """Where an observation holds angles: () for the whole of it, or else each column."""
+        return [()] if self.unmixed.support is RADIANS else []
+
     def decode(self, y: np.ndarray) -> Any:
         """Turn draws into what users would pass."""
         return y
@@ -286,7 +290,7 @@ class Family:
 
 def check_family(family: Any, what: str) -> None:
     if not isinstance(family, Family):
-        hint = " Call it first." if isinstance(family, type) else ""
+        hint = " Call it first." if isinstance(family, type) and issubclass(family, Family) else ""
         raise TypeError(f"{what} must be a family such as bh.Normal(), not {family!r}.{hint}")
 
 

@@ -158,6 +158,9 @@ class Independent(Family):
             [np.asarray(x, np.float64) for x in self._each(raw, "numbers").values()]
         )
 
+    def angles(self) -> list[tuple[int, ...]]:
+        return [(at,) for _, part, at in self._layout() if isinstance(at, int) and part.angles()]
+
     def decode(self, y: np.ndarray) -> pd.DataFrame:
         columns = []
         for _, part, at in self._layout():

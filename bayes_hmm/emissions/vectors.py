@@ -17,6 +17,7 @@ from bayes_hmm.data.values import refuse
 from bayes_hmm.emissions.family import Collector, Family, Update
 from bayes_hmm.emissions.sums import moments, spreads
 from bayes_hmm.parameters.domains import Axis, CovarianceMatrix, Slot, Typical
+from bayes_hmm.parameters.labelled import Labelled, names_along
 from bayes_hmm.parameters.specs import shape_of
 from bayes_hmm.programs import Arrays, Symbols
 
@@ -30,7 +31,9 @@ class RowFamily(Family):
 
     def __init__(self, columns: Any, *args: Any, **specs: Any) -> None:
         super().__init__(*args, **specs)
-        self._columns = None if columns is None else tuple(columns)
+        tables = [x for x in self._specs.values() if isinstance(x, Labelled) and x.ndim == 2]
+        labelled = next(filter(None, (names_along(x, -1) for x in tables)), None)
+        self._columns = labelled if columns is None else tuple(columns)
         shapes = [shape_of(x) for x in self._specs.values() if self._has_columns(x)]
         widths = [shape[-1] for shape in shapes if len(shape) > 1]
         self._width = len(self._columns) if self._columns else next(iter(widths), None)

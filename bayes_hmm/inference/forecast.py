@@ -27,9 +27,11 @@ class Forecast:
     ----------
     state_probabilities : (steps, K)
     mean : (steps,) or (steps, D)
-        The expected observation; for symbols, the probability of each. NaN for angles.
+        The expected observation; for symbols, the probability of each; for angles, the circular
+        mean of `draws`.
     draws : (draws, steps) or (draws, steps, D)
-        Simulated futures, each a whole path.
+        Simulated futures, each a whole path. Angles lie within half a turn of their mean, so that
+        intervals make sense.
     states : (draws, steps)
         The states behind `draws`.
     """
@@ -93,6 +95,10 @@ def forecast(
     labels = structure.states.decode(np.concatenate(states).reshape(-1, n, steps)[kept])
     results = []
     for i, (law, mean) in enumerate(zip(np.mean(laws, 0), np.mean(means, 0), strict=True)):
+        for at in structure.emission.angles():
+            angles = drawn[:, i][..., *at].astype(np.float64)
+            mean[..., *at] = centre = np.angle(np.exp(1j * angles).mean(0))
+            drawn[:, i][..., *at] = centre + (angles - centre + np.pi) % (2 * np.pi) - np.pi
         if data.index:
             law, mean = _labelled(structure, law, mean)
         results.append(Forecast(law, mean, drawn[:, i], labels[:, i]))
@@ -143,8 +149,8 @@ def _future(dataset: Dataset, steps: int, covariates: Any, times: Any) -> Datase
         coming = read([simulation.blank(steps)] * n, 0, covariates=covariates, times=times)
     except ValueError as error:
         raise ValueError(
-            f"future_covariates and future_times are read as {steps} rows for each of {n} "
-            f"sequence(s), as if y were that long: {error}"
+            f"With steps={steps}, future_covariates and future_times need that many rows for "
+            f"each of {n} sequence(s): {error}"
         ) from None
     coming = coming.take(_by_group(data, coming, steps), coming.starts)
 
@@ -156,8 +162,8 @@ def _future(dataset: Dataset, steps: int, covariates: Any, times: Any) -> Datase
         last = data.covariates.iloc[data.ends]
         later = last.iloc[np.arange(n).repeat(steps)] if covariates is None else coming.covariates
         joined.covariates = pd.concat([last, later]).iloc[order].reset_index(drop=True)
-    if data.times is not None and coming.times is not None:
-        joined.times = np.concatenate([data.times[data.ends], coming.times])[order]
+    if (both := data.take(data.ends, np.arange(n)).followed_by(coming)) is not None:
+        joined.times, joined.zoned = both[order], data.zoned
     future = simulation.unobserved(structure, joined, new_groups=dataset.inputs.allow_new_groups)
     for name, count in future.inputs.new_groups.items():
         if count > dataset.inputs.new_groups.get(name, 0):

@@ -80,8 +80,7 @@ class OnlineFilter:
             data.raw = Raw(np.concatenate([recent.raw.values, numbers]))
             if data.covariates is not None:
                 data.covariates = pd.concat([recent.covariates, data.covariates], ignore_index=True)
-            if data.times is not None and recent.times is not None:
-                data.times = np.concatenate([recent.times, data.times])
+            data.times = recent.followed_by(data)
         data.skipped = self.n_steps + arrived - data.n_steps
         rows = np.empty((0, structure.k))
         if data.n_steps > structure.lags:

@@ -15,6 +15,7 @@ from bayes_hmm.data import BadValue, Sequences
 from bayes_hmm.data.values import as_numbers
 from bayes_hmm.parameters.domains import Axis, NonNegative, Typical
 from bayes_hmm.parameters.entries import Entries
+from bayes_hmm.parameters.labelled import in_order
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.specs import Rates, is_prior
 from bayes_hmm.programs import Arrays, Symbols
@@ -69,6 +70,9 @@ class Generator(Parameter):
     name, varies = "transition", True
 
     def __init__(self, axes: tuple[Axis, ...], spec: Rates, data: Sequences | None) -> None:
+        spec = replace(spec, rates=in_order(spec.rates, axes, "rates"))
+        if data is not None and data.times is not None and data.times.dtype.kind not in "mM":
+            spec = replace(spec, unit=None)
         self.spec, self.k = spec, axes[0].size
         given, prior = (None, spec.rates) if is_prior(spec.rates) else (spec.rates, spec.prior)
         if given is not None and given.shape != (self.k, self.k):
@@ -91,7 +95,7 @@ class Generator(Parameter):
         for row in np.flatnonzero(pd.isna(data.times))[:1]:
             raise ValueError(f"The time at {data.locate(row)} is missing")
         if data.times.dtype.kind in "mM":
-            unit = pd.Timedelta(1, self.spec.unit).to_timedelta64()
+            unit = self.spec.duration.to_timedelta64()
             gaps = np.diff(data.times, prepend=data.times[:1]) / unit
         else:
             try:
@@ -105,7 +109,7 @@ class Generator(Parameter):
         for row in np.flatnonzero(~((gaps >= 0) & (gaps < np.inf)))[:1]:
             raise ValueError(
                 f"Times must be finite and never go back, but {data.times[row - 1]} is followed "
-                f"by {data.times[row]} at {data.locate(row)}"
+                f"by {data.times[row]}{' (UTC)' * data.zoned} at {data.locate(row)}"
             )
         return gaps
 

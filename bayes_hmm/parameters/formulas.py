@@ -146,8 +146,14 @@ def _design(description: Any, frame: pd.DataFrame) -> Any:
     from formulae.matrices import DesignMatrices
 
     namespace = {**_ELEMENTWISE, "np": np, "pi": np.pi, "np.pi": np.pi}
-    with np.errstate(all="ignore"):
-        return DesignMatrices(description, frame, Environment([namespace])).common
+    try:
+        with np.errstate(all="ignore"):
+            return DesignMatrices(description, frame, Environment([namespace])).common
+    except TypeError as error:
+        terms = ", ".join(term.name for term in description.common_terms)
+        raise ValueError(
+            f"A call among the terms {terms} has the wrong arguments: {error}"
+        ) from None
 
 
 def _named_as_factors(text: str) -> list[str]:

@@ -157,6 +157,9 @@ class Linear(Parameter):
         if len(design) > 1 and np.isnan(known).any():
             for column in np.flatnonzero(spread <= 1e-12 * abs(means))[:1]:
                 raise ValueError(f"The term {self.terms[column]!r} of {self.name} never varies")
+        if len(design) > len(self.terms) and np.isnan(known).all() and prior is None:
+            standardised = design - intercept * (np.arange(len(means)) > 0) * design.mean(0)
+            self._refuse_collinear(standardised / np.linalg.norm(standardised, axis=0).clip(1e-300))
         spread = np.where(spread > 0, spread, 1.0)
         # The coefficients that give a predictor of 1 at every step, as nearly as any do.
         self._ones = (
@@ -173,6 +176,14 @@ class Linear(Parameter):
         return Coefficients(
             name, axes, _Coefficient(), known, prior, scales, ties=ties, means=means
         )
+
+    def _refuse_collinear(self, columns: np.ndarray) -> None:
+        """Such coefficients are not identified, and would be counted in AIC and BIC."""
+        for column in np.flatnonzero(abs(np.linalg.qr(columns, "r").diagonal()) < 1e-9)[:1]:
+            raise ValueError(
+                f"The term {self.terms[column]!r} of {self.name} is a combination of the terms "
+                "before it; leave it out"
+            )
 
     def _shared_terms(self) -> np.ndarray:
         shared = self.spec.shared

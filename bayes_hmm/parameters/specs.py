@@ -10,6 +10,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 
+from bayes_hmm.parameters.labelled import with_labels
+
 
 @dataclass(frozen=True)
 class Shared:
@@ -76,19 +78,30 @@ class Rates:
     rates : (K, K) array or PyMC ``.dist()``, optional
         The rate of each move. NaN is learned, 0 is forbidden, and a row of zeros is an absorbing
         state. The diagonal is ignored. A distribution is the prior of the rates.
-    unit : str
-        The unit of time of the rates when the times are timestamps, such as ``"D"`` or ``"h"``.
+    unit : str or None
+        The unit of time of the rates when the times are timestamps, such as ``"D"``, ``"h"``
+        or ``"Y"`` (365.25 days). It is None in a model that was fitted on plain numbers.
     prior : PyMC ``.dist()``, optional
         The prior of the learned rates, when `rates` is an array.
     """
 
     rates: Any = None
-    unit: str = "D"
+    unit: str | None = "D"
     prior: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rates", frozen(self.rates, "rates"))
-        pd.Timedelta(1, self.unit)
+        if self.unit is not None:
+            self.duration  # noqa: B018  (it raises for an unknown unit)
+
+    @property
+    def duration(self) -> pd.Timedelta:
+        """The length of `unit`."""
+        if self.unit is None:
+            raise ValueError(
+                "This model was fitted on times that are numbers, so pass numbers in the same unit"
+            )
+        return pd.Timedelta(days=365.25) if self.unit == "Y" else pd.Timedelta(1, self.unit)
 
     @property
     def generator(self) -> np.ndarray:
@@ -118,7 +131,7 @@ def frozen(spec: Any, name: str) -> Any:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     array.flags.writeable = False
-    return array
+    return with_labels(array, spec)
 
 
 def shape_of(spec: Any) -> tuple[int, ...]:

@@ -13,10 +13,11 @@ import pymc as pm
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.tensor import TensorVariable
 
-from bayes_hmm.parameters.domains import Axis, Domain, Typical
+from bayes_hmm.parameters.domains import Axis, Count, Domain, Typical
 from bayes_hmm.parameters.specs import shape_of
 from bayes_hmm.programs import Key, Symbols, stabilised
 
+_VARYING_TRIALS = ". If it varies by row, use bh.Multinomial on the successes and failures"
 FLOOR = 1e-6  # The smallest scale, relative to the data's.
 
 
@@ -65,8 +66,9 @@ class Variable:
         too_short = not what and shape == (1,) and tail != (1,)
         if not fits or too_short:
             dims = ", ".join(axis.name for axis in self.axes)
+            hint = _VARYING_TRIALS if isinstance(self.domain, Count) else ""
             raise ValueError(
-                f"{what}{self.name} has shape {shape}, but needs {self.shape}: ({dims})"
+                f"{what}{self.name} has shape {shape}, but needs {self.shape}: ({dims}){hint}"
             )
 
     def _fitted_to_shape(self, known: np.ndarray) -> np.ndarray:

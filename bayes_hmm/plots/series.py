@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 
 from bayes_hmm.inference.forecast import Forecast
 from bayes_hmm.plots.style import GREY, Model, View, axes, colours, legend, literal, state_names
@@ -62,6 +63,16 @@ def states(
         top.scatter(time, view.y, c=np.array(palette)[best], s=16 if n < 300 else 5, zorder=2)
         for start in view.dataset.data.starts[1:50]:
             top.axvline(time[start], color="black", linewidth=0.5, linestyle=":")
+        if (names := view.dataset.data.names) is not None and len(names) <= 10:
+            for name, start in zip(names, view.dataset.data.starts, strict=True):
+                top.text(
+                    time[start],
+                    0.98,
+                    f" {literal(name)}",
+                    va="top",
+                    fontsize=8,
+                    transform=top.get_xaxis_transform(),
+                )
     else:
         edges = np.linspace(0, n, _COLUMNS, endpoint=False).astype(int)
         probabilities = np.add.reduceat(probabilities, edges) / np.diff(edges, append=n)[:, None]
@@ -72,6 +83,8 @@ def states(
         top.set_ylabel(view.label)
     bands = bottom.stackplot(time, probabilities.T, colors=palette, step="mid", linewidth=0)
     bottom.set(xlabel=time_label, ylabel="P(state)", ylim=(0, 1))
+    if time.dtype.kind == "M":
+        bottom.xaxis.set_major_formatter(ConciseDateFormatter(bottom.xaxis.get_major_locator()))
     bottom.margins(x=0.01)
     top.margins(x=0.01)
     legend(top, bands, state_names(model), ncols=6, loc="lower left", bbox_to_anchor=(0, 1))

@@ -1,6 +1,6 @@
 """What the plots share: colours, labels and one view of both kinds of model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -58,8 +58,8 @@ class View:
     ) -> None:
         if isinstance(model, Posterior):
             *_, cells = model._engines(y, 1, **data)
-            _, engine, count, _ = model._engines(y, int(np.clip(_CELLS // cells, 10, most)), **data)
-            self.engines: Iterable[Engine] = _Each(engine, count)
+            draws = int(np.clip(_CELLS // cells, 10, most))
+            _, self.engine, self.count, _ = model._engines(y, draws, **data)
         elif not isinstance(model, HMM):
             raise TypeError(
                 f"Expected an HMM or a Posterior, not {type(model).__name__}; a FitResult has .hmm"
@@ -67,8 +67,9 @@ class View:
         elif y is None:
             raise TypeError("An HMM holds no data, so pass y")
         else:
-            self.engines = [model._engine(y, **data)]
-        self.dataset = next(iter(self.engines)).dataset
+            only = model._engine(y, **data)
+            self.engine, self.count = lambda _: only, 1
+        self.dataset = self.engine(0).dataset
         self.family = self.dataset.structure.emission
         self.y = np.asarray(self.dataset.per_step(), np.float64)
         self.column, self.label, self.part = None, "observation", self.family
@@ -84,9 +85,8 @@ class View:
             self.label = literal(index[0])
         self.symbols = getattr(self.part, "symbols", None)
 
-    def mean(self, compute: Any) -> np.ndarray:
-        results = (compute(engine) for engine in self.engines)
-        return sum(results) / len(self.engines)  # type: ignore[arg-type,return-value]
+    def mean(self, compute: Callable[[Engine], np.ndarray]) -> Any:
+        return sum(compute(self.engine(i)) for i in range(self.count)) / self.count
 
     def smoothed(self) -> np.ndarray:
         return self.mean(lambda engine: engine.rows("smoothed")[1])
@@ -98,14 +98,3 @@ class View:
     def name_symbols(self, axis: Any) -> None:
         if self.symbols is not None and len(self.symbols) <= 30:
             axis.set_ticks(range(len(self.symbols)), [literal(x) for x in self.symbols])
-
-
-class _Each:
-    def __init__(self, make: Any, count: int) -> None:
-        self.make, self.count = make, count
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Any:
-        return map(self.make, range(self.count))

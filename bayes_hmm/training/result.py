@@ -115,7 +115,7 @@ def warn_if_identical(structure: Structure, values: Values) -> None:
         pair = np.isin(np.arange(structure.k), order[i : i + 2])
         warn(
             f"The emissions of {_listed(structure, pair)} are identical, which EM cannot undo. "
-            "Start them apart, or leave out start=."
+            "Try fewer states or, if you gave start=, start them apart."
         )
 
 
