@@ -14,6 +14,7 @@ SUITES = {
     "ragged": "calls:ragged",
     "sparse": "calls:sparse",
     "short": "calls:short",
+    "iteration": "calls:iteration",
     "unseen": "calls:unseen",
     "gradient": "bayesian:gradient",
     "sampling": "bayesian:sampling",

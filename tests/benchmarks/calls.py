@@ -30,29 +30,31 @@ def agrees(job, answer, expected, case, mask):
     return np.any(informed) and np.allclose(answer[informed], expected[informed], rtol=0, atol=1e-6)
 
 
+def cost(job, function, case):
+    """Seconds for a call; for Baum-Welch, for each iteration after the first."""
+    if job != "Baum-Welch":
+        return seconds(function)
+    more = 20 if len(case.y) * case.hmm.n_states < 10**5 else 2
+    return (seconds(partial(function, 1 + more)) - seconds(partial(function, 1))) / more
+
+
 def compare(case, jobs, names):
     """Return each job's ratio, with the letter of the fastest peer that got the same answer."""
     mine, others = peers.ours(case), {name: getattr(peers, name)(case) for name in names}
-    iterations = 20 if len(case.y) < 10_000 else 4
     for job in jobs:
-        once, timed = ((1,), (iterations,)) if job == "Baum-Welch" else ((), ())
+        once = (1,) if job == "Baum-Welch" else ()
         expected, times = mine[job](*once), {}
-        mine[job](*timed)
         for name, functions in others.items():
-            if name == "hmmlearn_log" and "hmmlearn" in times:
+            if job not in functions or (name == "hmmlearn_log" and "hmmlearn" in times):
                 continue  # Scaling is faster wherever it is right.
             try:
                 with warnings.catch_warnings(action="ignore"):
                     if agrees(job, functions[job](*once), expected, case, functions.get("mask")):
-                        times[name] = seconds(partial(functions[job], *timed))
+                        times[name] = cost(job, functions[job], case)
             except ValueError:  # hmmlearn reports an underflow or a degenerate fit this way.
                 continue
         best = min(times, key=times.get, default=None)
-        yield (
-            (times[best] / seconds(partial(mine[job], *timed)), LETTERS[best])
-            if best
-            else (np.nan, "")
-        )
+        yield ((times[best] / cost(job, mine[job], case), LETTERS[best]) if best else (np.nan, ""))
 
 
 def table(grid, jobs=JOBS):
@@ -94,6 +96,24 @@ def short():
         [(family, k, 30_000) for family in ("Categorical 5000", "Normal") for k in (2, 16, 256)],
         ("sample",),
     )
+
+
+def iteration():
+    """A whole call that makes one Baum-Welch iteration, with its set-up, over hmmlearn's."""
+    if installed("hmmlearn"):
+        sizes = [(2, 10**4), (2, 10**5), (8, 10**4), (8, 10**5)]
+        header("Family", *(f"K = {k}, T = {n_steps:,}" for k, n_steps in sizes))
+        for family in (*cases.FAMILIES, "Multinomial"):
+            pairs = [
+                [
+                    peer(cases.make(family, *size))["Baum-Welch"]
+                    for peer in (peers.hmmlearn, peers.ours)
+                ]
+                for size in sizes
+            ]
+            for _, mine in pairs:
+                mine(1)
+            row(family, *(seconds(partial(a, 1)) / seconds(partial(b, 1)) for a, b in pairs))
 
 
 def unseen():

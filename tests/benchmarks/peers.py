@@ -164,5 +164,6 @@ def dynamax(case):
         "Baum-Welch": train,
         "sample": lambda: jax.block_until_ready(simulate(key)),
     }
-    # Padding would change the last two, so they have no ragged form. They are timed all the same.
+    if case.family == "Categorical 5000":
+        del jobs["Baum-Welch"]  # It one-hot encodes the symbols, and is 1,000 times slower.
     return jobs | {"mask": mask if case.lengths is not None else None}

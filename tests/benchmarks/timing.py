@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from time import perf_counter
 
 
-def seconds(function, budget=0.25):
-    """The best time of a warm call, from at least two."""
+def seconds(function, budget=0.1):
+    """The best time of a warm call, from at least two unless the first is slow."""
     times = []
     while len(times) < 2 or sum(times) < budget:
         began = perf_counter()

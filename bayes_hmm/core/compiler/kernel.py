@@ -168,4 +168,5 @@ def _compile(text: str, layout: tuple[tuple[str, int], ...]) -> tuple[Callable, 
         no_cfunc_wrapper=True,
     )(function)
     (compiled,) = dispatcher.overloads.values()
-    return dispatcher, compiled.library.get_pointer_to_function(name)
+    # The entry point skips Numba's check of the types, which `Kernel.coerced` has made.
+    return compiled.entry_point, compiled.library.get_pointer_to_function(name)

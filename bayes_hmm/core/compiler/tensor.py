@@ -129,7 +129,7 @@ class Buffer(Tensor):
 
     def assign(self, source: Tensor, long_lanes: int = _LONG_LANES) -> "Buffer":
         # Short rows leave lanes idle, so costly elements are computed for several rows at once.
-        across = source.cost >= COSTLY and count(self.shape[-1:]) < _LONG_LANES
+        across = source.cost >= COSTLY and count(self.shape[1:]) < _LONG_LANES
         for index in indices(self.code, self.shape, across=across, long_lanes=long_lanes):
             self.store(index, source[index])
         return self
