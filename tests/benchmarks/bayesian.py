@@ -6,6 +6,7 @@ interpreter of an environment that has it and nutpie.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -62,11 +63,11 @@ def sampling():
     libraries = interpreters()
     header("K", "T", "Library", "seconds", "least ESS", "ESS/s", "ours over theirs")
     with TemporaryDirectory() as folder:
-        for k, n_steps in [(3, 2000), (2, 10_000), (5, 3000)]:
+        for k, n_steps in [(3, 2000), (2, 5000), (5, 2000)]:
             path, rates, means = saved(folder, k, n_steps), {}, {}
             for name, python in libraries.items():
-                if name == "pymc_extras" and n_steps > 2000:
-                    continue  # Minutes each, and never the best peer.
+                if name in ("stan", "pymc_extras") and k != 3:
+                    continue  # They take long, and are far behind NumPyro.
                 repeats = 2 if name in ("bayes_hmm", "numpyro") else 1  # The others compile first.
                 took = json.loads(script(python, SCRIPTS / "fit.py", name, path, k, repeats)[1])[-1]
                 draws = np.load(path.with_name("draws.npz"))
@@ -95,7 +96,7 @@ def scripts():
             run = [python, SCRIPTS / "fit.py", name, path, 3, 1]
             cold, *warm = (
                 script(*run, cache=f"{folder}/{name}")[0]
-                for _ in range(2 if name == "pymc_extras" else 3)
+                for _ in range(3 if name == "bayes_hmm" else 2)
             )
             row(f"fit, {name}", cold, min(warm))
         answers = set()
@@ -124,7 +125,7 @@ def hand_written(y, k):
 
 
 def stan_gradient(model, case):
-    """Seconds per leapfrog step of a short run, which leaves out start-up."""
+    """Seconds per leapfrog step, as Stan itself reports the time of a short run."""
     hmm = case.hmm
     start = {
         "initial": hmm.initial,
@@ -141,7 +142,9 @@ def stan_gradient(model, case):
         "max_treedepth": 5,
     }
     run = model.sample(data, chains=1, inits=start, show_progress=False, seed=1, **options)
-    return run.time[0]["sampling"] / (run.method_variables()["n_leapfrog__"] + 1).sum()
+    report = Path(run.runset.csv_files[0]).read_text()
+    took = float(re.search(r"([\d.]+) seconds \(Sampling\)", report)[1])
+    return took / (run.method_variables()["n_leapfrog__"] + 1).sum()
 
 
 def gradient():

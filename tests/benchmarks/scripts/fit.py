@@ -37,9 +37,17 @@ def stan():
     model = CmdStanModel(stan_file=source, stanc_options={"O1": True})
 
     def fit(seed):
-        options = {"chains": 2, "iter_warmup": 400, "seed": seed, "show_progress": False}
+        options = {
+            "chains": 2,
+            "parallel_chains": 2,
+            "iter_warmup": 400,
+            "seed": seed,
+            "show_progress": False,
+        }
         run = model.sample(
-            {"T": len(y), "K": k, "y": y}, inits={"mu": start, "sigma": np.ones(k)}, **options
+            {"T": len(y), "K": k, "y": y},
+            inits={"mu": start, "sigma": np.ones(k), "rows": 0.8 * np.eye(k) + 0.2 / k},
+            **options,
         )
         draws = {name: run.stan_variable(name.replace("transition", "rows")) for name in NAMES}
         return {name: x.reshape(2, -1, *x.shape[1:]) for name, x in draws.items()}
