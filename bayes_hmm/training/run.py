@@ -53,13 +53,15 @@ def advance(
     if not np.isfinite(run.objective):
         run.reason = FELL
         return run
-    budget = _EM_ITERATIONS["numerical" if trainer.numerical else "closed"]
+    budget = _EM_ITERATIONS["numerical" if trainer.numerical[quick] else "closed"]
+    # A heat only ranks the runs, so where EM is cheap it ends as soon as EM slows down.
+    rough = quick and not trainer.numerical[quick]
     slow = False
-    while run.iterations < until and not run.reason:
+    while run.iterations < until and not run.reason and not (rough and slow):
         before = run.objective
         least = max(tolerance, 1e-14 * abs(before))  # Anything less is rounding.
         crawling = slow or run.em_iterations >= budget
-        polish = crawling and tolerance > 0 and until - run.iterations > 1
+        polish = crawling and not rough and tolerance > 0 and until - run.iterations > 1
         if polish and trainer.learned:
             values, path = trainer.quasi_newton(
                 run.values, counts, until - run.iterations - 1, least
@@ -68,7 +70,7 @@ def advance(
                 run.values = values
                 run.history += [x for x in path if x > before]
                 run.log_likelihood, counts = trainer.engine(values).expected_counts()
-        values = trainer.maximise(run.values, counts, 10 if quick else 200)
+        values = trainer.maximise(run.values, counts, 10 if quick else 200, quick=rough)
         run.em_iterations += 1
         engine, used = trainer.engine(values), counts
         if run.iterations + 1 == until:
@@ -78,7 +80,7 @@ def advance(
         objective = log_likelihood + trainer.penalty(values)
         rounding = _FALL * max(abs(run.objective), trainer.dataset.n_steps * 1e-3)
         if objective < run.objective - rounding:
-            run.reason, counts = FELL, used
+            run.reason, counts = None if rough else FELL, used
             break
         run.values, run.log_likelihood = values, log_likelihood
         run.history.append(objective)

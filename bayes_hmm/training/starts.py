@@ -171,4 +171,4 @@ class Starts:
         structure = self.trainer.structure
         first = np.zeros((len(dataset.data.starts), k) if structure.initial.varies else k)
         later = np.zeros((dataset.n_matrices, k, k) if structure.transition.varies else (k, k))
-        return self.trainer.maximise(values, [first, later, weights], 25)
+        return self.trainer.maximise(values, [first, later, weights], 25, quick=True)

@@ -17,6 +17,7 @@ from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.space import THETA, Space
 from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.programs import Arrays, Symbols
+from bayes_hmm.training.least_squares import LeastSquares
 
 type Values = dict[str, np.ndarray]
 type Counts = list[np.ndarray]  # Expected first states, moves and visits.
@@ -47,12 +48,15 @@ class Trainer:
         self._closed_emission = (
             closed(emission) and family.closed_form and family.exact_on(dataset.y)
         )
-        self._chain = [x for x in (structure.initial, structure.transition) if closed([x])]
-        if not structure.initial.variables:  # A stationary law ties the first state to the moves.
-            self._chain = []
-        in_closed_form = [*self._chain, *emission] if self._closed_emission else self._chain
-        solved = {v.name for x in in_closed_form for v in x.variables}
-        self.numerical = [v for v in self.learned if v.name not in solved]
+        self._least_squares = LeastSquares(dataset) if LeastSquares.suits(dataset) else None
+        solved = emission if self._closed_emission or self._least_squares else []
+        chain = [x for x in (structure.initial, structure.transition) if closed([x])]
+        # A stationary law ties the first state to the moves. A quick M-step ignores that.
+        self._chain = {True: chain, False: chain if structure.initial.variables else []}
+        self.numerical = {
+            quick: [v for v in self.learned if not any(v in x.variables for x in [*solved, *own])]
+            for quick, own in self._chain.items()
+        }
         self._penalised = [v for v in self.learned if v.penalised]
 
     def penalty(self, values: Arrays) -> float:
@@ -61,16 +65,20 @@ class Trainer:
     def engine(self, values: Arrays) -> Engine:
         return Engine(self.dataset, values, self.backend)
 
-    def maximise(self, values: Values, counts: Counts, iterations: int = 100) -> Values:
+    def maximise(
+        self, values: Values, counts: Counts, iterations: int = 100, *, quick: bool = False
+    ) -> Values:
         """The M-step: in closed form where there is one, and numerically for the rest."""
         values = dict(values)
         update = _Update(self, values)
-        for parameter in self._chain:
+        for parameter in self._chain[quick]:
             update(parameter.name, counts[0 if parameter.name == "initial" else 1])
-        if self._closed_emission:
+        if self._least_squares:
+            self._least_squares.solve(values, counts[2], update)
+        elif self._closed_emission:
             self.structure.emission.fit(self.dataset.y, counts[2], update, rough=False)
-        if self.numerical:
-            space = Space(self.numerical, values)
+        if self.numerical[quick]:
+            space = Space(self.numerical[quick], values)
             expectation = self._expectation(space, values, counts)
             theta, _ = _ascend(lambda x: expectation(x, counts), space, iterations, 1e-11)
             values |= space.values(theta)

@@ -63,7 +63,7 @@ def sampling():
     libraries = interpreters()
     header("K", "T", "Library", "seconds", "least ESS", "ESS/s", "ours over theirs")
     with TemporaryDirectory() as folder:
-        for k, n_steps in [(3, 2000), (2, 5000), (5, 2000)]:
+        for k, n_steps in [(3, 2000), (2, 5000)]:
             path, rates, means = saved(folder, k, n_steps), {}, {}
             for name, python in libraries.items():
                 if name in ("stan", "pymc_extras") and k != 3:
@@ -88,7 +88,7 @@ def sampling():
 
 def scripts():
     """Whole scripts, T = 2,000 and K = 3: first with nothing compiled, then with a warm cache."""
-    libraries = interpreters()
+    libraries = {name: x for name, x in interpreters().items() if name != "pymc_extras"}
     header("Script", "empty cache, s", "warm cache, s")
     with TemporaryDirectory() as folder:
         path = saved(folder, 3, 2000)
@@ -142,7 +142,7 @@ def stan_gradient(model, case):
         "max_treedepth": 5,
     }
     run = model.sample(data, chains=1, inits=start, show_progress=False, seed=1, **options)
-    report = Path(run.runset.csv_files[0]).read_text()
+    report = Path(run.csv_files[0]).read_text()
     took = float(re.search(r"([\d.]+) seconds \(Sampling\)", report)[1])
     return took / (run.method_variables()["n_leapfrog__"] + 1).sum()
 

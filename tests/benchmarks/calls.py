@@ -77,6 +77,8 @@ def steps_for(family, k):
 
 def long():
     grid = [(family, k, steps_for(family, k)) for family in cases.FAMILIES for k in STATES]
+    # At 256 states the family hardly matters, and the peers take a minute for each.
+    grid = [x for x in grid if x[1] < 256 or x[0] in ("Categorical 5000", "Normal")]
     table([*grid, ("Categorical 4", 2, 10**4), ("Normal", 2, 10**4), ("Multinomial", 3, 10**4)])
 
 
