@@ -121,6 +121,7 @@ def hand_written(y, k):
     function = model.logp_dlogp_function(ravel_inputs=True)
     function.set_extra_values({})
     point = np.concatenate([x.ravel() for x in model.initial_point().values()])
+    function(point)  # The first call compiles.
     return lambda: function(point)
 
 
@@ -163,10 +164,10 @@ def gradient():
             case = cases.make("Normal", k, 2000)
             dataset = training_data(case.y, bh.Normal(), None, None, {}, n_states=k)
             target = Target(dataset, Space(dataset.structure.learned, case.hmm._values))
-            zero = np.zeros(target.space.size)
+            target(zero := np.zeros(target.space.size))
             theirs = stan_gradient(stan, case) if stan else np.nan
             own, written = (
                 seconds(lambda target=target, zero=zero: target(zero)),
                 seconds(hand_written(case.y, k)),
             )
-            row(k, round(theirs * 1e6, 0), own * 1e6, theirs / own, written * 1e6, theirs / written)
+            row(k, f"{theirs * 1e6:.0f}", own * 1e6, theirs / own, written * 1e6, theirs / written)

@@ -30,11 +30,13 @@ def agrees(job, answer, expected, case, mask):
     return np.any(informed) and np.allclose(answer[informed], expected[informed], rtol=0, atol=1e-6)
 
 
-def cost(job, function, case):
+def cost(job, function, case, warm_up=False):
     """Seconds for a call; for Baum-Welch, for each iteration after the first."""
     if job != "Baum-Welch":
         return seconds(function)
     more = 20 if len(case.y) * case.hmm.n_states < 10**5 else 2
+    if warm_up:  # Later iterations may reach tiny probabilities, and so compile more kernels.
+        function(1 + more)
     return (seconds(partial(function, 1 + more)) - seconds(partial(function, 1))) / more
 
 
@@ -54,7 +56,11 @@ def compare(case, jobs, names):
             except ValueError:  # hmmlearn reports an underflow or a degenerate fit this way.
                 continue
         best = min(times, key=times.get, default=None)
-        yield ((times[best] / cost(job, mine[job], case), LETTERS[best]) if best else (np.nan, ""))
+        yield (
+            (times[best] / cost(job, mine[job], case, warm_up=True), LETTERS[best])
+            if best
+            else (np.nan, "")
+        )
 
 
 def table(grid, jobs=JOBS):

@@ -76,6 +76,7 @@ def covariates():
             dataset = training_data(y, bh.Normal(), None, transition, data, n_states=3)
             anchor = Starts(Trainer(dataset), rng).make(0, rng).values
             target = Target(dataset, Space(dataset.structure.learned, anchor))
+            target(np.zeros(target.space.size))  # The first call compiles.
             times.append(
                 seconds(lambda target=target: target(np.zeros(target.space.size))) / n_steps * 1e9
             )
