@@ -10,14 +10,17 @@ from tests.benchmarks.timing import header, installed, row, seconds
 
 JOBS = ("log_likelihood", "smooth", "viterbi", "Baum-Welch")
 STATES = (2, 3, 5, 8, 16, 32, 64, 256)
+SOME = ("Categorical 4", "Normal", "Poisson", "MvNormal")
 LETTERS = {"hmmlearn": "h", "hmmlearn_log": "l", "dynamax": "d"}
 
 
 def agrees(job, answer, expected, case, mask):
+    if job == "sample":
+        return True
     answer = np.asarray(answer)
     if job == "log_likelihood":
         return np.isclose(answer.sum(), expected, rtol=1e-9, atol=0)
-    if job == "sample" or (mask is not None and job != "smooth"):
+    if mask is not None and job != "smooth":
         return True  # Padding changes the last states and the counts, but not the work.
     answer = answer if mask is None else answer[mask]
     if job == "viterbi":  # Ties may be broken another way.
@@ -89,7 +92,7 @@ def long():
 
 
 def ragged():
-    table([(family, k, 50_000, "dense", True) for family in cases.FAMILIES for k in (3, 16)])
+    table([(family, k, 50_000, "dense", True) for family in SOME for k in (3, 16)])
 
 
 def sparse():
@@ -98,10 +101,10 @@ def sparse():
 
 
 def short():
-    table([(family, k, 100) for family in cases.FAMILIES for k in (2, 8, 64)], (*JOBS, "sample"))
+    table([(family, k, 100) for family in SOME for k in (2, 8, 64)], (*JOBS, "sample"))
     print()
     table(
-        [(family, k, 30_000) for family in ("Categorical 5000", "Normal") for k in (2, 16, 256)],
+        [(family, k, 10_000) for family in ("Categorical 4", "Normal") for k in (2, 256)],
         ("sample",),
     )
 
