@@ -27,6 +27,10 @@ class Space:
             for name, x in v.constants(anchor[v.name]).items()
         }
 
+    def __getstate__(self) -> dict:
+        """A compiled program holds addresses, which mean nothing in another process."""
+        return {name: x for name, x in vars(self).items() if not isinstance(x, programs.Program)}
+
     def constrain(self, s: Symbols) -> dict[str, Constrained]:
         stops = np.cumsum([v.size for v in self.variables]).tolist()
         return {
