@@ -47,16 +47,16 @@ class Program:
 
 
 def program(key: Key, build: Build, fixed: Arrays, long: Arrays) -> Program:
-    """Return the program for `key`, building it if these shapes are new.
+    """Return the program for `key`, building it if these shapes or dtypes are new.
 
     The shapes of `fixed` are compiled in. The first axis of each array in `long` is not.
     """
     full_key = (
         key,
         *fixed,
-        *[x.shape for x in fixed.values()],
+        *[(x.shape, x.dtype) for x in fixed.values()],
         *long,
-        *[x.shape[1:] for x in long.values()],
+        *[(x.shape[1:], x.dtype) for x in long.values()],
     )
     if (found := _programs.get(full_key)) is None:
         with LOCK:

@@ -289,3 +289,13 @@ def test_huge_counts_and_codes_allocate_nothing_of_their_size():
     assert hmm.log_likelihood([10**9]) == pytest.approx(stats.poisson.logpmf(10**9, 1e9), abs=1e-5)
     codes = [7, 10**12, 7, 7]
     assert bh.supervised(codes, [0, 0, 1, 1], bh.Categorical()).emission.symbols == (7, 10**12)
+
+
+def test_integer_data_does_not_decide_how_later_floats_are_read():
+    class Fresh(bh.Normal):  # A family of its own, so that integers are the first thing it meets.
+        pass
+
+    hmm = bh.HMM([1.0], [[1.0]], Fresh([0.0], [1.0]))
+    for y in (np.array([1, 2]), np.array([1.5, 2.5]), np.array([1.5, np.nan], np.float32)):
+        expected = np.nansum(-0.5 * np.square(y, dtype=float) - 0.5 * np.log(2 * np.pi))
+        assert hmm.log_likelihood(y) == pytest.approx(expected)

@@ -45,6 +45,9 @@ def test_forecast_mean_matches_scipy(case):
     if case in (FAMILIES["own-Rayleigh"], FAMILIES["own-LogLogistic"]):  # Averaged over draws.
         assert abs(forecast.mean[0] - expected) < 4 * forecast.draws.std() / np.sqrt(20_000)
     else:
+        for at in case.hmm.emission.angles():  # Their mean is the circular mean of the draws.
+            expected = np.array(expected)
+            expected[at] = stats.circmean(forecast.draws[:, 0, *at].astype(float), np.pi, -np.pi)
         np.testing.assert_allclose(np.asarray(forecast.mean)[0], expected, rtol=1e-9)
 
 

@@ -63,10 +63,12 @@ def test_a_kernel_loads_from_the_disk_cache_in_another_process():
     Kernel([x], [(2 * x).sum()])
     program = """
 import pytensor.tensor as pt
+from numba.core.event import install_recorder
 from bayes_hmm.core.compiler import Kernel
 
 x = pt.vector()
-kernel = Kernel([x], [(2 * x).sum()])
-assert kernel([1, 2]) == [6] and kernel._run.stats.cache_hits
+with install_recorder("numba:compile") as compiles:
+    kernel = Kernel([x], [(2 * x).sum()])
+assert kernel([1, 2]) == [6] and not compiles.buffer
 """
     subprocess.run([sys.executable, "-c", program], check=True)
