@@ -17,6 +17,7 @@ from bayes_hmm.inference.forecast import forecast
 from bayes_hmm.inference.online import OnlineFilter
 from bayes_hmm.parameters.chains import stationary_law
 from bayes_hmm.parameters.specs import frozen
+from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import Structure, check_count
 
 _STREAM_BLOCK = 1024
@@ -51,12 +52,13 @@ class HMM:
     backend : {"numba", "jax"}
     """
 
-    __slots__ = ("_structure", "_values", "emission", "initial", "transition")
+    __slots__ = ("_memo", "_structure", "_values", "emission", "initial", "transition")
     initial: Any
     transition: Any
     emission: Family
+    _memo: list
     _structure: Structure
-    _values: dict[str, np.ndarray]
+    _values: Arrays
 
     def __init__(
         self, initial: Any, transition: Any, emission: Family, states: Sequence | None = None
@@ -70,7 +72,7 @@ class HMM:
                 array.flags.writeable = False
         attributes = {"initial": initial, "transition": transition, "emission": emission}
         for name, value in (
-            attributes | {"_structure": structure, "_values": structure.known}
+            attributes | {"_structure": structure, "_values": structure.known, "_memo": []}
         ).items():
             object.__setattr__(self, name, value)
 
@@ -98,18 +100,18 @@ class HMM:
         """The names of the states, if they have any."""
         return self._structure.states.names
 
-    def _engine(
-        self, y: Any, backend: str | None = None, new_groups: bool = False, **data: Any
-    ) -> Engine:
-        structure = self._structure
-        dataset = Dataset(
-            structure, read(y, structure.emission.ndim, **data), new_groups=new_groups
-        )
-        return Engine(dataset, long_run.with_new_groups(self._values, dataset.inputs), backend)
+    def _engine(self, y: Any, data: dict[str, Any]) -> Engine:
+        backend, new_groups = data.pop("backend", None), data.pop("new_groups", False)
+        structure, values = self._structure, self._values
+        sequences = read(y, structure.emission.ndim, **data)
+        dataset = Dataset(structure, sequences, new_groups=new_groups)
+        if new_groups:
+            values = long_run.with_new_groups(values, dataset.inputs)
+        return Engine(dataset, values, backend, self._memo)
 
     def _probabilities(self, name: str, y: Any, data: dict[str, Any]) -> Any:
-        engine = self._engine(y, **data)
-        return engine.dataset.data.mirror(engine.rows(name)[1], self.states)
+        engine = self._engine(y, data)
+        return engine.dataset.data.mirror(engine.rows(name)[1], self._structure.states.names)
 
     def log_likelihood(self, y: Any, *, per_sequence: bool = False, **data: Any) -> Any:
         """Return ``log P(y)``, which is ``-inf`` for impossible observations.
@@ -121,7 +123,7 @@ class HMM:
         per_sequence : bool
             Return one value for each sequence instead of their sum.
         """
-        engine = self._engine(y, **data)
+        engine = self._engine(y, data)
         if per_sequence:
             return engine.dataset.data.per_sequence(engine.per_sequence())
         return engine.log_likelihood()
@@ -139,7 +141,7 @@ class HMM:
 
         This gets the most steps right on average, but need not be a possible path.
         """
-        engine = self._engine(y, **data)
+        engine = self._engine(y, data)
         states = self._structure.states.decode(engine.rows("smoothed")[1].argmax(1))
         return engine.dataset.data.mirror(states, name="state")
 
@@ -149,7 +151,7 @@ class HMM:
         Among equally probable paths, the lowest-numbered last state wins, then the lowest state
         before it, and so on.
         """
-        engine = self._engine(y, **data)
+        engine = self._engine(y, data)
         log_probability, path = engine.rows("path")
         states = self._structure.states.decode(path)
         return engine.dataset.data.mirror(states, name="state"), log_probability
@@ -178,7 +180,7 @@ class HMM:
         self, y: Any, draws: int = 100, *, random_seed: Any = None, **data: Any
     ) -> Any:
         """Draw paths from ``P(path | y)``, as (draws, T)."""
-        engine = self._engine(y, **data)
+        engine = self._engine(y, data)
         paths = engine.sample_paths(draws, np.random.default_rng(random_seed))
         return engine.dataset.data.mirror_draws(self._structure.states.decode(paths))
 
@@ -188,7 +190,7 @@ class HMM:
         They are about standard normal if the model is right. Discrete observations get the
         middle of their range, vectors one residual for each column, and gaps NaN.
         """
-        engine, family = self._engine(y, **data), self.emission
+        engine, family = self._engine(y, data), self.emission
         residuals = scores.normal_scores(scores.predictive_cdf(engine))
         return engine.dataset.data.mirror(
             residuals, family.column_names() if family.ndim else None, "residual"
@@ -220,7 +222,7 @@ class HMM:
         Forecast
             A list of them for several sequences, or a dict for `groups`.
         """
-        engine, rng = self._engine(y, **data), np.random.default_rng(random_seed)
+        engine, rng = self._engine(y, data), np.random.default_rng(random_seed)
         return forecast(lambda _: engine, 1, steps, draws, rng, future_covariates, future_times)
 
     def online(self) -> OnlineFilter:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ type Build = Callable[[Symbols], Sequence[TensorVariable]]
 # For graphs that run once. FAST_COMPILE would start a C compiler for any inner graph.
 PYTHON = Mode(linker="py", optimizer="fast_compile")
 _KEPT = 512
+_shape_and_dtype = attrgetter("shape", "dtype")
 _programs: dict[Key, "Program"] = {}
 
 
@@ -43,7 +45,7 @@ class Program:
             self._function, self.kernel = _with_pytensor(inputs, outputs), None
 
     def __call__(self, arrays: Arrays) -> list[np.ndarray]:
-        return self._function(*[arrays[name] for name in self.names])
+        return self._function(*map(arrays.__getitem__, self.names))
 
 
 def program(key: Key, build: Build, fixed: Arrays, long: Arrays) -> Program:
@@ -54,9 +56,8 @@ def program(key: Key, build: Build, fixed: Arrays, long: Arrays) -> Program:
     full_key = (
         key,
         *fixed,
-        *[(x.shape, x.dtype) for x in fixed.values()],
-        *long,
-        *[(x.shape[1:], x.dtype) for x in long.values()],
+        *map(_shape_and_dtype, fixed.values()),
+        *[(name, x.shape[1:], x.dtype) for name, x in long.items()],
     )
     if (found := _programs.get(full_key)) is None:
         with LOCK:
@@ -69,6 +70,11 @@ def program(key: Key, build: Build, fixed: Arrays, long: Arrays) -> Program:
 
 def run(key: Key, build: Build, fixed: Arrays, long: Arrays) -> list[np.ndarray]:
     return program(key, build, fixed, long)({**fixed, **long})
+
+
+def namespace(x: Any) -> Any:
+    """NumPy for an array and PyTensor for a tensor, so that one formula serves both."""
+    return pt if isinstance(x, TensorVariable) else np
 
 
 def stabilised(x: Any, *inputs: TensorVariable) -> Any:

@@ -121,6 +121,11 @@ class Structure:
     def known(self) -> dict[str, np.ndarray]:
         return {name: v.known for name, v in self.variables.items() if not v.size}
 
+    @cached_property
+    def sparse(self) -> bool:
+        """Whether some moves are ruled out, so that states are likely to underflow."""
+        return isinstance(self.transition, Plain) and not self.transition.variable.known.all()
+
     def _lag_names(self, lags: int) -> list[str]:
         if not lags or not self.emission.ndim:
             return [f"lag{lag + 1}" for lag in range(lags)]
@@ -171,7 +176,7 @@ class Structure:
     # The same on arrays.
 
     def array(self, parameter: Parameter, values: Arrays, inputs: Inputs) -> np.ndarray:
-        if isinstance(parameter, Plain | Stationary):
+        if isinstance(parameter, (Plain, Stationary)):
             return parameter.array(values)
         fixed = {**values, **inputs.fixed}
         return programs.run(parameter.key, lambda s: [parameter.tensor(s)], fixed, inputs.long())[0]
@@ -183,13 +188,22 @@ class Structure:
         }
         return arrays | self.emission.own_arrays(values)
 
+    def _densities(self, s: Symbols) -> list[TensorVariable]:
+        return [self.log_emission(s)]
+
     def log_emission_program(self, values: Arrays, fixed: Arrays, long: Arrays) -> programs.Program:
-        return programs.program(
-            self.key, lambda s: [self.log_emission(s)], {**fixed, **values}, long
-        )
+        return programs.program(self.key, self._densities, self._read(values, fixed), long)
 
     def log_emission_array(self, values: Arrays, fixed: Arrays, long: Arrays) -> np.ndarray:
-        return self.log_emission_program(values, fixed, long)({**fixed, **values, **long})[0]
+        return programs.run(self.key, self._densities, self._read(values, fixed), long)[0]
+
+    @staticmethod
+    def _read(values: Arrays, fixed: Arrays) -> Arrays:
+        """What the densities may read. Each array adds to the time to find their program."""
+        arrays = {**fixed, **values}
+        arrays.pop("initial", None)
+        arrays.pop("transition", None)
+        return arrays
 
     def export(self, values: Arrays) -> tuple[Any, Any, Family]:
         """The initial law, transitions and emission with these numbers."""

@@ -49,7 +49,7 @@ def _default_threads():
 
 def every_result(hmm, y, data):
     path, log_probability = hmm.viterbi(y, **data)
-    log_likelihood, counts = hmm._engine(y, **data).expected_counts()
+    log_likelihood, counts = hmm._engine(y, dict(data)).expected_counts()
     return [
         hmm.log_likelihood(y, **data),
         hmm.log_likelihood(y, per_sequence=True, **data),
@@ -74,7 +74,7 @@ def test_pieces_equal_one_pass(name, lengths, monkeypatch):
     whole = every_result(hmm, y, data)
     for steps in (1, 7, 40):
         cut_into(monkeypatch, steps)
-        assert sum(map(len, hmm._engine(y, **data)._runs(two_way=True))) > 1
+        assert sum(map(len, hmm._engine(y, dict(data))._runs(two_way=True))) > 1
         for found, expected in zip(every_result(hmm, y, data), whole, strict=True):
             assert_allclose(found, expected, rtol=1e-9, atol=1e-11)
 
@@ -85,7 +85,7 @@ def test_exact_cases_in_pieces(name, monkeypatch):
     cut_into(monkeypatch, len(y) // 30)
     check_numeric(name)
     if "transition_counts" in expected:
-        moves = hmm._engine(y).expected_counts()[1][1]
+        moves = hmm._engine(y, {}).expected_counts()[1][1]
         assert_allclose(moves, expected["transition_counts"], rtol=1e-9, atol=1e-9)
 
 

@@ -9,7 +9,6 @@ from pytensor.tensor import TensorVariable
 from bayes_hmm import programs
 from bayes_hmm.core.ops import Form, Forward, whole_sequences
 from bayes_hmm.inference.dataset import Dataset
-from bayes_hmm.inference.engine import form_of
 from bayes_hmm.parameters.chains import TRANSITION_ROWS
 from bayes_hmm.parameters.space import THETA, Space
 from bayes_hmm.programs import Symbols
@@ -55,7 +54,7 @@ class Target:
     """
 
     def __init__(self, dataset: Dataset, space: Space) -> None:
-        structure, form = dataset.structure, form_of(dataset)
+        structure, form = dataset.structure, dataset.form
         self.space, self.dense = space, space.size <= _WHITENED
 
         def build(s: Symbols) -> list[TensorVariable]:

@@ -136,7 +136,7 @@ def best_average_path(
     for number, part in enumerate(parts):
         arrays[number] = (part if number == 2 else np.exp(part)).reshape(arrays[number].shape)
     total, path = call(
-        Forward(("log_likelihood", "path"), first.form, "max"), arrays, first.backend
+        Forward(("log_likelihood", "path"), first.dataset.form, "max"), arrays, first.backend
     )
     if total == -np.inf:
         first.rows("path")  # Raises, naming the step, if the data is impossible in itself.

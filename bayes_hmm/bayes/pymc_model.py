@@ -18,7 +18,6 @@ from bayes_hmm.bayes.trace import OBSERVED_NAME, coordinates, observed_dims
 from bayes_hmm.distribution.densities import uncast
 from bayes_hmm.inference import simulation
 from bayes_hmm.inference.dataset import Dataset
-from bayes_hmm.inference.engine import form_of
 from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.space import Space
 from bayes_hmm.parameters.variables import Variable
@@ -89,7 +88,7 @@ def _observed_logp(
     dataset = op.dataset
     arrays = op.values(learned) | dataset.inputs.fixed | data_arrays(dataset)
     symbols = {name: pt.as_tensor_variable(x) for name, x in arrays.items()}
-    return log_likelihood(dataset.structure, form_of(dataset), symbols)
+    return log_likelihood(dataset.structure, dataset.form, symbols)
 
 
 @_support_point.register(ObservedRV)

@@ -13,7 +13,7 @@ from bayes_hmm.core.semirings import Log, Semiring, possible_or_zero
 # (1e-307 * K * HEAVIEST**2 / SAFE) is below FLOOR. docs/algorithms.md has the argument.
 SAFE, HEAVIEST, FLOOR = 1e-80, 1e10, 1e-200
 _LARGEST = 1e300
-_NEED_FILTERED = {"filtered", "log_filtered", "path"}
+_NEED_FILTERED = {"filtered", "log_filtered"}
 _NEED_POSTERIOR = {"smoothed", "grad_initial", "grad_transition", "grad_emission"}
 
 
@@ -34,6 +34,8 @@ class Messages:
     before, after
         Log weights on the first and last states of each sequence. They carry messages between
         the pieces of a long sequence, and are zero otherwise.
+    densities
+        The property of that name, if another pass has already worked it out.
     schedule
         The order in which the steps are taken.
     """
@@ -51,6 +53,7 @@ class Messages:
         after: TensorVariable,
         transition_rows: TensorVariable | None = None,
         emission_rows: TensorVariable | None = None,
+        densities: TensorVariable | None = None,
         schedule: Schedule = IN_ORDER,
     ) -> None:
         self.semiring, self.wanted, self.starts = semiring, set(wanted), starts
@@ -62,7 +65,9 @@ class Messages:
         self.n_steps = steps.type.shape[0] or steps.shape[0]
         shift = possible_or_zero(log_emission.max(1))
         self.shift = _rows(shift, emission_rows)
-        self.emission = _rows(semiring.from_log(log_emission - shift[:, None]), emission_rows)
+        if densities is None:
+            densities = semiring.from_log(log_emission - shift[:, None])
+        self.densities, self.emission = densities, _rows(densities, emission_rows)
         self.restart = self._flags(starts)
 
     def _flags(self, steps: TensorVariable) -> TensorVariable:
@@ -100,15 +105,21 @@ class Messages:
 
     @cached_property
     def _sweeps(self) -> list[Sweep]:
+        """Forwards, backwards if anything needs that, and then any upper bound."""
         chains = [self.forward_chain]
         keep: list[str | None] = [None]
         if self.wanted & (_NEED_FILTERED | _NEED_POSTERIOR):
             keep = ["filtered"]
+        if "path" in self.wanted:
+            keep = ["joint"]
         if "held_out" in self.wanted:
             keep = ["predicted"]
         if self.wanted & {*_NEED_POSTERIOR, "held_out", "backward_message"}:
             chains, keep = [*chains, self.backward_chain], [*keep, "predicted"]
-        return self.schedule.sweep(self.semiring, chains, keep)
+        floors = [0.0] * len(chains)
+        if "bounded" in self.wanted:
+            chains, keep, floors = [*chains, self.forward_chain], [*keep, None], [*floors, FLOOR]
+        return self.schedule.sweep(self.semiring, chains, keep, floors)
 
     @property
     def scale(self) -> TensorVariable:
@@ -116,11 +127,11 @@ class Messages:
 
     @cached_property
     def _forward(self) -> TensorVariable:
-        """The filtered laws, which are not stored when the predicted ones are."""
+        """The filtered laws, which are not stored when the predicted or joint ones are."""
         ring, rows = self.semiring, self._sweeps[0].rows
-        if "held_out" not in self.wanted:
-            return rows
-        return ring.divide(ring.times(rows, self.emission), self.scale[:, None])
+        if "held_out" in self.wanted:
+            return ring.divide(ring.times(rows, self.emission), self.scale[:, None])
+        return ring.divide(rows, self.scale[:, None]) if "path" in self.wanted else rows
 
     @cached_property
     def _backward(self) -> TensorVariable:
@@ -137,6 +148,11 @@ class Messages:
         return self.increments.sum()
 
     @property
+    def possibility(self) -> TensorVariable:
+        """Finite where `log_likelihood` is, at less cost: a pass that is `in_range` is finite."""
+        return self.log_likelihood if isinstance(self.semiring, Log) else pt.constant(np.float64(0))
+
+    @property
     def filtered(self) -> TensorVariable:
         return self.semiring.to_probability(self._forward)
 
@@ -146,7 +162,7 @@ class Messages:
 
     @property
     def path(self) -> TensorVariable:
-        return self.walk_back(self._forward)
+        return self.walk_back(self._sweeps[0].rows)
 
     def walk_back(self, scores: TensorVariable) -> TensorVariable:
         """Pick the best state at each step, from the last to the first, in a semiring of logs.
@@ -246,11 +262,20 @@ class Messages:
             checks.append((pt.eq(self.after, -np.inf) | (self._last > SAFE)).all())
         return reduce(pt.and_, checks)
 
-    def agrees_with_upper_bound(self, scale: TensorVariable) -> TensorVariable:
+    @property
+    def bounded(self) -> TensorVariable:
         """Whether adding more than underflow can lose, at every step, changes nothing."""
-        (bound,) = self.schedule.sweep(self.semiring, [self.forward_chain], [None], FLOOR)
-        excess = (bound.scale - scale) / scale
-        return (abs(excess) < 1e-13).all() & (excess.sum() < 1e-11)
+        return _agree(self.scale, self._sweeps[-1].scale)
+
+    def bounds(self, scale: TensorVariable) -> TensorVariable:
+        """`bounded`, for the scales of a pass that has already been made."""
+        (bound,) = self.schedule.sweep(self.semiring, [self.forward_chain], [None], [FLOOR])
+        return _agree(scale, bound.scale)
+
+
+def _agree(scale: TensorVariable, bound: TensorVariable) -> TensorVariable:
+    excess = (bound - scale) / scale
+    return (abs(excess) < 1e-13).all() & (excess.sum() < 1e-11)
 
 
 def _rows(table: TensorVariable, rows: TensorVariable | None) -> TensorVariable:

@@ -48,10 +48,11 @@ class Forward(KernelOp):
     """Compute the `Messages` properties named in `wanted`, exactly.
 
     With `exact_ends`, states too improbable to matter within these steps are still tracked,
-    because the caller will continue from the messages at the ends.
+    because the caller will continue from the messages at the ends. With `sparse`, the upper bound
+    is expected to be needed, so it is run beside the first pass instead of after it.
     """
 
-    __props__ = ("wanted", "form", "semiring", "exact_ends")
+    __props__ = ("wanted", "form", "semiring", "exact_ends", "sparse")
 
     def __init__(
         self,
@@ -59,13 +60,20 @@ class Forward(KernelOp):
         form: Form,
         semiring: str = "scaled",
         exact_ends: bool = False,
+        sparse: bool = False,
     ) -> None:
         self.wanted, self.form, self.semiring = wanted, form, semiring
         self.exact_ends = exact_ends and semiring == "scaled"
+        self.sparse = sparse and self._can_be_bounded
+
+    @property
+    def _can_be_bounded(self) -> bool:
+        return self.semiring == "scaled" and not self.exact_ends and "held_out" not in self.wanted
 
     def layouts(self) -> tuple[Layout, Layout]:
         axes = {
             "log_likelihood": "",
+            "possibility": "",
             "increments": "t",
             "path": "t",
             "forward_message": "k",
@@ -80,12 +88,17 @@ class Forward(KernelOp):
         return self.form.inputs(), outputs
 
     def define(self, **inputs: Any) -> dict[str, TensorVariable]:
-        messages = Messages(SEMIRINGS[self.semiring], self.wanted, **inputs)
+        messages = Messages(
+            SEMIRINGS[self.semiring], (*self.wanted, *["bounded"] * self.sparse), **inputs
+        )
         results = [getattr(messages, name) for name in self.wanted]
         if self.semiring == "scaled":
             exact = messages.dense
-            if not self.exact_ends and "held_out" not in self.wanted:
-                bounded = UpperBound(self.form).named(**inputs, scale=messages.scale)["agrees"]
+            if self.sparse:
+                exact |= messages.bounded
+            elif self._can_be_bounded:
+                known = {"scale": messages.scale, "densities": messages.densities}
+                bounded = UpperBound(self.form).named(**inputs, **known)["agrees"]
                 exact = ifelse(exact | ~messages.in_range, exact, bounded)
             in_logs = list(Forward(self.wanted, self.form, "log").named(**inputs).values())
             results = [
@@ -98,7 +111,7 @@ class Forward(KernelOp):
     def with_gradient(self) -> "Forward":
         if self.wanted != GRADIENT[:1] or self.semiring == "max":
             raise NotImplementedError("only the log-likelihood can be differentiated")
-        return Forward(GRADIENT, self.form, self.semiring, self.exact_ends)
+        return Forward(GRADIENT, self.form, self.semiring, self.exact_ends, self.sparse)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[position < 3] * len(node.outputs) for position in range(len(node.inputs))]
@@ -118,13 +131,12 @@ class UpperBound(KernelOp):
         self.form = form
 
     def layouts(self) -> tuple[Layout, Layout]:
-        return {**self.form.inputs(), "scale": ("float64", "t")}, {"agrees": ("bool", "")}
+        known = {"scale": ("float64", "t"), "densities": ("float64", self.form.emission)}
+        return self.form.inputs() | known, {"agrees": ("bool", "")}
 
     def define(self, **inputs: Any) -> dict[str, TensorVariable]:
         scale = inputs.pop("scale")
-        return {
-            "agrees": Messages(SEMIRINGS["scaled"], (), **inputs).agrees_with_upper_bound(scale)
-        }
+        return {"agrees": Messages(SEMIRINGS["scaled"], (), **inputs).bounds(scale)}
 
 
 class WalkBack(KernelOp):

@@ -11,8 +11,8 @@ from bayes_hmm.core.compiler import recur
 from bayes_hmm.core.semirings import Semiring
 
 # Up to here two scans in one loop hide each other's latency; beyond, they compete for the cache.
-_ONE_LOOP_STATES = 8
-_PICK_AHEAD_STATES = 5
+ONE_LOOP_STATES = 8
+_PICK_AHEAD_STATES = 6
 RANKS = (1, 2, 1, 0)  # Of a chain's fields within one step.
 
 
@@ -37,7 +37,7 @@ class Carry(NamedTuple):
 class Sweep(NamedTuple):
     last: Carry
     scale: TensorVariable  # (T,)
-    rows: TensorVariable | None  # (T, K), predicted or filtered
+    rows: TensorVariable | None  # (T, K), predicted, joint or filtered
 
 
 def step(semiring: Semiring, chain: Chain, previous: Carry, floor: float = 0.0) -> Carry:
@@ -54,7 +54,7 @@ def step(semiring: Semiring, chain: Chain, previous: Carry, floor: float = 0.0) 
 
 def stored(semiring: Semiring, carry: Carry, keep: str | None) -> list[TensorVariable]:
     """What a sweep stores of one step: its scale, and the row that `keep` names."""
-    rows = {"predicted": carry.predicted, "filtered": semiring.divide(carry.joint, carry.scale)}
+    rows = carry._asdict() | {"filtered": semiring.divide(carry.joint, carry.scale)}
     return [carry.scale, rows[keep]] if keep else [carry.scale]
 
 
@@ -71,9 +71,7 @@ def pick(chain: Chain, later: TensorVariable) -> TensorVariable:
     ahead = k <= _PICK_AHEAD_STATES
     moves = chain.transition.T if ahead else chain.transition[later][:, None]
     total = chain.emission[:, None] + pt.switch(chain.restart, chain.initial[:, None], moves)
-    numbers = np.arange(k, dtype=float)[:, None]
-    states = pt.switch(total < total.max(0), float(k), numbers).min(0)
-    return states.astype("int64")[later if ahead else 0]
+    return total.argmax(0).astype("uint32")[later if ahead else 0]
 
 
 class Schedule:
@@ -84,23 +82,24 @@ class Schedule:
         semiring: Semiring,
         chains: Sequence[Chain],
         keep: Sequence[str | None],
-        floor: float = 0.0,
+        floors: Sequence[float],
     ) -> list[Sweep]:
         """Scan `step` over chains of one length.
 
-        `keep` names the rows to store for each chain: ``"predicted"``, ``"filtered"`` or None.
+        `keep` names the rows to store for each chain: a field of `Carry`, "filtered" or None.
+        `floors` says what `step` adds to each chain's predictions.
         """
         k = chains[0].emission.type.shape[-1]
-        if k > _ONE_LOOP_STATES and len(chains) > 1:
-            pairs = zip(chains, keep, strict=True)
-            return [self.sweep(semiring, [chain], [kept], floor)[0] for chain, kept in pairs]
+        if k > ONE_LOOP_STATES and len(chains) > 1:
+            each = zip(chains, keep, floors, strict=True)
+            return [self.sweep(semiring, [x], [kept], [floor])[0] for x, kept, floor in each]
 
         def steps(operands: list, carries: list) -> tuple[list, list]:
             carried: list[TensorVariable] = []
             rows = []
             for i, kept in enumerate(keep):
                 part = slice(4 * i, 4 * i + 4)
-                new = step(semiring, Chain(*operands[part]), Carry(*carries[part]), floor)
+                new = step(semiring, Chain(*operands[part]), Carry(*carries[part]), floors[i])
                 carried += new
                 rows += stored(semiring, new, kept)
             return carried, rows
@@ -121,9 +120,11 @@ class Schedule:
             state = pick(Chain(*operands), *carries)
             return [state], [state]
 
-        first = pt.constant(np.int64(0))
-        _, (path,) = recur(picks, list(zip(chain, RANKS, strict=True)), [first])
-        return path
+        # Where each pick must wait for the last, guess that the state has stayed the same.
+        waits = chain.emission.type.shape[-1] > _PICK_AHEAD_STATES
+        operands = list(zip(chain, RANKS, strict=True))
+        _, (path,) = recur(picks, operands, [pt.constant(np.uint32(0))], speculate=waits)
+        return path.astype("int64")
 
     def total(
         self, term: Callable[..., TensorVariable], a: TensorVariable, b: TensorVariable

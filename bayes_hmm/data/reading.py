@@ -45,26 +45,16 @@ def read(
         raise TypeError(
             f"Unexpected keyword {name}=. Those that describe the data are {', '.join(KEYWORDS)}"
         )
-    if isinstance(y, SeriesGroupBy | DataFrameGroupBy):
-        raise TypeError("Pass the observations themselves, with each row's group as groups=")
     if lengths is not None and groups is not None:
         raise ValueError("Give lengths= or groups=, not both")
-    concatenated = lengths is not None or groups is not None
-    if isinstance(y, Iterator):
-        raise TypeError("The observations are an iterator, which may be endless; pass a list")
-    if _is_several(y, ndim, concatenated):
-        if concatenated:
-            raise ValueError(
-                "lengths= and groups= split one concatenation, but y is already several sequences"
-            )
-        data = _several(y, ndim)
+    if type(y) is np.ndarray and y.ndim == ndim + 1 and y.dtype.kind != "O":
+        data = Sequences(Raw(y), _ONE)
     else:
-        raw, index = _one(y, ndim)
-        data = Sequences(raw, _ONE, index=None if index is None else [index])
-    if not data.n_steps:
+        data = _sequences(y, ndim, lengths is not None or groups is not None)
+    if not (n_steps := len(data.raw.values)):
         raise ValueError("There are no observations")
-    if data.n_steps > MAX_STEPS:
-        raise ValueError(f"There are {data.n_steps:,} steps, more than the limit of {MAX_STEPS:,}")
+    if n_steps > MAX_STEPS:
+        raise ValueError(f"There are {n_steps:,} steps, more than the limit of {MAX_STEPS:,}")
     if covariates is not None:
         data.covariates = _frame(covariates, data)
     if times is not None:
@@ -72,8 +62,23 @@ def read(
     if known_states is not None:
         data.known_states = aligned(known_states, "known_states", data)
     if lengths is not None:
-        data.starts = _starts(lengths, data.n_steps)
+        data.starts = _starts(lengths, n_steps)
     return data if groups is None else _grouped(data, groups)
+
+
+def _sequences(y: Any, ndim: int, concatenated: bool) -> Sequences:
+    if isinstance(y, SeriesGroupBy | DataFrameGroupBy):
+        raise TypeError("Pass the observations themselves, with each row's group as groups=")
+    if isinstance(y, Iterator):
+        raise TypeError("The observations are an iterator, which may be endless; pass a list")
+    if not _is_several(y, ndim, concatenated):
+        raw, index = _one(y, ndim)
+        return Sequences(raw, _ONE, index=None if index is None else [index])
+    if concatenated:
+        raise ValueError(
+            "lengths= and groups= split one concatenation, but y is already several sequences"
+        )
+    return _several(y, ndim)
 
 
 def _is_several(y: Any, ndim: int, concatenated: bool) -> bool:
@@ -152,13 +157,15 @@ def _one(y: Any, ndim: int) -> tuple[Raw, pd.Index | None]:
         values = y
     elif isinstance(y, pd.Series | pd.DataFrame | pd.Index | pd.api.extensions.ExtensionArray):
         index = y.index if isinstance(y, pd.Series | pd.DataFrame) else None
-        frame = y if isinstance(y, pd.DataFrame) else pd.Series(y).to_frame()
-        columns = tuple(frame.columns) if frame is y else None
+        if isinstance(y, pd.DataFrame):
+            columns, dtypes = tuple(y.columns.tolist()), y.dtypes.tolist()
+        else:
+            y, dtypes = y if isinstance(y, pd.Series) else pd.Series(y), [y.dtype]
         categories = tuple(
             tuple(dtype.categories) if isinstance(dtype, pd.CategoricalDtype) else None
-            for dtype in frame.dtypes
+            for dtype in dtypes
         )
-        values = _from_pandas(frame)
+        values = _from_pandas(y, dtypes)
     elif isinstance(y, str):
         encoding, dtype = ("ascii", "S1") if y.isascii() else ("utf-32-le", "<U1")
         values = np.frombuffer(y.encode(encoding), dtype)
@@ -197,12 +204,12 @@ def _as_array(y: Any) -> np.ndarray:
     return np.array(y, dtype=object) if values.dtype.kind in "SU" else values
 
 
-def _from_pandas(frame: pd.DataFrame) -> np.ndarray:
-    if not all(dtype.kind in "biuf" for dtype in frame.dtypes):
-        return frame.astype(object).to_numpy()
-    if all(isinstance(dtype, np.dtype) for dtype in frame.dtypes) and frame.dtypes.nunique() == 1:
-        return frame.to_numpy()
-    return frame.to_numpy(np.float64, na_value=np.nan)
+def _from_pandas(table: pd.Series | pd.DataFrame, dtypes: list) -> np.ndarray:
+    if not all(dtype.kind in "biuf" for dtype in dtypes):
+        return table.astype(object).to_numpy()
+    if len(set(dtypes)) == 1 and isinstance(dtypes[0], np.dtype):
+        return table.to_numpy()
+    return table.to_numpy(np.float64, na_value=np.nan)
 
 
 def aligned(x: Any, name: str, data: Sequences) -> np.ndarray:
@@ -272,12 +279,14 @@ def _starts(lengths: Any, n_steps: int) -> np.ndarray:
     given = np.asarray(lengths)
     if given.ndim != 1 or given.dtype.kind not in "iuf" or not given.size:
         raise ValueError(f"lengths must be a list of whole numbers, not {lengths!r}")
-    for number in np.flatnonzero(~(given >= 1) | (given != np.floor(given)))[:1]:
-        raise ValueError(f"lengths[{number}] is {given[number]}, not a positive whole number")
-    counts = given.astype(np.int64)
-    if counts.sum() != n_steps:
-        raise ValueError(f"lengths add up to {counts.sum()}, but y has {n_steps} steps")
-    return counts.cumsum() - counts
+    if given.dtype.kind == "f" or given.min() < 1:
+        for number in np.flatnonzero(~(given >= 1) | (given != np.floor(given)))[:1]:
+            raise ValueError(f"lengths[{number}] is {given[number]}, not a positive whole number")
+    counts = np.asarray(given, np.int64)
+    ends = counts.cumsum()
+    if ends[-1] != n_steps:
+        raise ValueError(f"lengths add up to {ends[-1]}, but y has {n_steps} steps")
+    return np.subtract(ends, counts, out=ends)
 
 
 def _grouped(data: Sequences, groups: Any) -> Sequences:

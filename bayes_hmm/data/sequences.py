@@ -115,7 +115,10 @@ class Sequences:
 
     def mirror(self, result: np.ndarray, columns: Sequence | None = None, name: str = "") -> Any:
         """Shape one row per step like the input: a list for a list, an index for pandas."""
-        result = self.in_given_order(result)
+        if self.order is not None:
+            result = self.in_given_order(result)
+        if self.container == "one" and not self.index:
+            return result
         if self.container == "stack":
             return result.reshape(len(self.starts), -1, *result.shape[1:])
         parts = [result]

@@ -9,6 +9,7 @@ import pandas as pd
 
 MAX_SYMBOLS = 1_000_000
 _CHUNK = 1 << 20  # Long arrays are checked a part at a time, so that none is copied whole.
+_SHORT = 1 << 14  # `argmin` starts five times sooner than a reduction, but it may copy.
 
 
 class Raw(NamedTuple):
@@ -53,6 +54,10 @@ def refuse(values: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray], probl
 
 def extent(values: np.ndarray) -> tuple[float, float]:
     """The least and greatest values, ignoring gaps; NaN if there are only gaps."""
+    if values.size <= _SHORT:
+        low = values.item(values.argmin())
+        if low == low:
+            return low, values.item(values.argmax())
     return np.fmin.reduce(values, axis=None).item(), np.fmax.reduce(values, axis=None).item()
 
 

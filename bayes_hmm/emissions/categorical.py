@@ -9,16 +9,17 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 from scipy.special import bdtr, gammaln
 
+from bayes_hmm import programs
 from bayes_hmm.data import BadValue, Raw
-from bayes_hmm.data.values import SEVERAL_STRINGS, Labels, count_from_zero, distinct, refuse
+from bayes_hmm.data.values import SEVERAL_STRINGS, Labels, count_from_zero, distinct, extent, refuse
 from bayes_hmm.emissions import support
 from bayes_hmm.emissions.family import Family, Update, in_state, table_of
-from bayes_hmm.emissions.sums import weighted_sum
+from bayes_hmm.emissions.sums import totals_by_code, weighted_sum
 from bayes_hmm.emissions.vectors import RowFamily
 from bayes_hmm.parameters.domains import Axis, Probabilities, Slot
 from bayes_hmm.parameters.labelled import names_along
 from bayes_hmm.parameters.specs import last_axis
-from bayes_hmm.programs import Arrays, Key, Symbols
+from bayes_hmm.programs import Arrays, Key, Symbols, namespace
 
 
 def _log(p: TensorVariable) -> TensorVariable:
@@ -41,6 +42,7 @@ class Categorical(Family):
     distribution = pm.Categorical
     support = support.COUNTS
     parameters = {"p": Probabilities()}
+    takes_tensors = True
 
     def __init__(self, p: Any = None, symbols: Any = None) -> None:
         super().__init__(p)
@@ -86,12 +88,14 @@ class Categorical(Family):
         return table_of(self.labels.count)[self.labels.encode(raw.values)]
 
     def encode(self, raw: Raw) -> tuple[np.ndarray, np.ndarray | None]:
-        if self.labels.count > len(raw.values):  # Most of a full table would go unused.
-            return np.append(self.numbers(raw), np.nan), np.arange(len(raw.values))
-        return table_of(self.labels.count), self.labels.encode(raw.values)
+        labels = self.labels
+        codes = labels.encode(raw.values)
+        if labels.count > len(codes):  # Most of a full table would go unused.
+            return table_of(labels.count)[np.append(codes, labels.count)], np.arange(len(codes))
+        return table_of(labels.count), codes
 
     def decode(self, y: np.ndarray) -> np.ndarray:
-        return self.labels.decode(y.astype(np.int64))
+        return self.labels.decode(y.astype(np.int64, copy=False))
 
     def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         return {}, {}
@@ -121,12 +125,7 @@ class Categorical(Family):
         return draw_codes(p["p"], states, rng)
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
-        count, codes = self.labels.count, y.astype(np.int64)
-        if len(y) != count or (codes != np.arange(count)).any():
-            flat = weights.reshape(len(y), int(np.prod(weights.shape[1:])))
-            pooled = np.column_stack([np.bincount(codes, w, count) for w in flat.T])
-            weights = pooled.reshape(count, *weights.shape[1:])
-        counts = np.ascontiguousarray(np.moveaxis(weights, 0, -1))
+        counts = namespace(y).moveaxis(totals_by_code(y, weights, self.labels.count), 0, -1)
         update("p", counts, counts.sum(-1, keepdims=True))
 
     def features(self, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -166,10 +165,10 @@ def _check_alphabet(symbols: tuple, values: np.ndarray) -> None:
 def draw_codes(p: np.ndarray, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Invert each state's distribution function, with no array of size steps x symbols."""
     upto = p.cumsum(-1)
-    upto /= upto[..., -1:]
+    upto = upto / upto[..., -1:]
     chance = rng.random(len(states))
     if len(p) > 1 or len(states) * p.shape[-1] < 10_000:
-        return (in_state(upto, states) <= chance[:, None]).sum(1)
+        return (in_state(upto, states) > chance[:, None]).argmax(1)
     codes = np.empty(len(states), np.int64)
     order = np.argsort(states.astype(np.min_scalar_type(p.shape[1])), kind="stable")
     for state, steps in enumerate(np.split(order, np.bincount(states).cumsum()[:-1])):
@@ -194,6 +193,7 @@ class Multinomial(RowFamily):
     distribution = pm.Multinomial
     parameters = {"p": Probabilities()}
     support = support.COUNTS
+    takes_tensors = True
 
     def __init__(self, n: int | None = None, p: Any = None, *, columns: Any = None) -> None:
         if n is not None and (np.ndim(n) or n < 0 or n != int(n)):
@@ -222,7 +222,7 @@ class Multinomial(RowFamily):
 
     def numbers(self, raw: Raw) -> np.ndarray:
         y = super().numbers(raw)
-        if y.dtype.kind == "f" and _partly_missing(y).any():
+        if not self.exact_on(y):
             seen = np.where(_partly_missing(y), np.nansum(y, 1), -1)
             problem = "in all, with some counts missing; that needs n=, the row's full total"
             refuse(seen, lambda x: x > (-1 if self.n is None else self.n), problem)
@@ -230,13 +230,14 @@ class Multinomial(RowFamily):
 
     def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The trials that fell in missing categories, and the multinomial coefficient."""
-        seen = np.nansum(y, 1, dtype=np.float64)
-        rest = np.where(_partly_missing(y), (self.n or 0) - seen, 0.0)
-        ways = gammaln(seen + rest + 1) - gammaln(rest + 1) - np.nansum(gammaln(y + 1.0), 1)
-        return {}, {"ways": ways} | ({"rest": rest} if rest.any() else {})
+        long = {}
+        if not self.exact_on(y):
+            rest = np.where(_partly_missing(y), (self.n or 0) - np.nansum(y, 1), 0.0)
+            long = {"rest": rest} if rest.any() else {}
+        return {}, {"ways": _log_ways(y, long), **long}
 
     def exact_on(self, y: np.ndarray) -> bool:
-        return not _partly_missing(y).any()
+        return y.dtype.kind != "f" or not np.isnan(y.min()) or not _partly_missing(y).any()
 
     def log_density(
         self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols
@@ -266,11 +267,28 @@ class Multinomial(RowFamily):
         return rng.multinomial(self._trials(), in_state(p["p"], states))
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
-        counts = weighted_sum(np.nan_to_num(y), weights)
+        xp = namespace(y)
+        counts = weighted_sum(xp.where(xp.isnan(y), 0.0, y), weights)
         update("p", counts, counts.sum(-1, keepdims=True))
 
     def features(self, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return y / np.maximum(y.sum(1, keepdims=True), 1)
+
+
+def _log_ways(y: np.ndarray, rest: dict[str, np.ndarray]) -> np.ndarray:
+    """The log multinomial coefficient of each row. Small factorials come from a table."""
+    most = extent(y)[1] * y.shape[1] + sum(x.max() for x in rest.values())
+    table = {"table": gammaln(np.arange(1, most + 2))} if most < y.size else {}
+
+    def build(s: Symbols) -> list[TensorVariable]:
+        def log_factorial(x: Any) -> TensorVariable:
+            return s["table"][x.astype("uint32")] if table else pt.gammaln(x + 1)
+
+        counts = pt.switch(pt.isnan(s["y"]), 0.0, s["y"].astype("float64"))
+        ways = log_factorial(counts.sum(1) + s.get("rest", 0)) - log_factorial(counts).sum(1)
+        return [ways - log_factorial(s["rest"]) if rest else ways]
+
+    return programs.run("multinomial coefficients", build, {}, {"y": y, **rest, **table})[0]
 
 
 def _partly_missing(y: np.ndarray) -> np.ndarray:

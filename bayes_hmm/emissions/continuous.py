@@ -18,7 +18,7 @@ from bayes_hmm.parameters.domains import (
     Scale,
     Shape,
 )
-from bayes_hmm.programs import Arrays, Symbols
+from bayes_hmm.programs import Arrays, Symbols, namespace
 
 
 class Normal(Family):
@@ -26,14 +26,15 @@ class Normal(Family):
 
     distribution = pm.Normal
     parameters = {"mu": Location(), "sigma": Scale()}
+    takes_tensors = True
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
-        y, total = self.located(y), totals(weights)
+        xp, y, total = namespace(y), self.located(y), totals(weights)
         # A mean that states share is pooled by their precisions.
-        precision = update.current.get("sigma", 1.0) ** -2.0
-        precision = precision / np.max(precision)
+        sigma = update.current.get("sigma", 1.0)
+        precision = (xp.min(sigma) / sigma) ** 2
         mu = update("mu", precision * weighted_sum(y, weights), precision * total)
-        update("sigma", squared_errors(y, mu, weights), total, np.sqrt)
+        update("sigma", squared_errors(y, mu, weights), total, xp.sqrt)
 
 
 class LogNormal(Normal):
@@ -41,9 +42,10 @@ class LogNormal(Normal):
 
     distribution = pm.LogNormal
     support = support.POSITIVE
+    takes_tensors = True
 
     def located(self, y: np.ndarray) -> np.ndarray:
-        return np.log(y)
+        return namespace(y).log(y)
 
 
 class StudentT(Family):
@@ -66,11 +68,13 @@ class Exponential(_Skewed):
     distribution = pm.Exponential
     parameters = {"lam": Positive()}
     support = support.NON_NEGATIVE
+    takes_tensors = True
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
-        total = totals(weights)
-        least = 1e-12 * y.mean() if y.any() else 1e-12  # Bounds the rate of a state of zeros.
-        update("lam", weighted_sum(y, weights) + least * total, total, np.reciprocal)
+        xp, waited, total = namespace(y), weighted_sum(y, weights), totals(weights)
+        mean = waited.sum() / total.sum()
+        least = 1e-12 * xp.where(mean > 0, mean, 1.0)  # Bounds the rate of a state of zeros.
+        update("lam", waited + least * total, total, xp.reciprocal)
 
 
 class Gamma(_Skewed):

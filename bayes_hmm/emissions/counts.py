@@ -10,7 +10,7 @@ from bayes_hmm.emissions import support
 from bayes_hmm.emissions.family import Family, Update
 from bayes_hmm.emissions.sums import totals, weighted_sum
 from bayes_hmm.parameters.domains import Count, NonNegative, Positive, Probability, Shape
-from bayes_hmm.programs import Key
+from bayes_hmm.programs import Key, namespace
 
 
 class Poisson(Family):
@@ -19,6 +19,7 @@ class Poisson(Family):
     distribution = pm.Poisson
     parameters = {"mu": NonNegative()}
     support = support.COUNTS
+    takes_tensors = True
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
         update("mu", weighted_sum(y, weights), totals(weights))
@@ -41,6 +42,7 @@ class Bernoulli(Family):
     distribution = pm.Bernoulli
     parameters = {"p": Probability()}
     support = support.BINARY
+    takes_tensors = True
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
         update("p", weighted_sum(y, weights), totals(weights), _at_most_one)
@@ -50,6 +52,7 @@ class Binomial(Family):
     """Successes in `n` trials, which must be given, each with probability `p`."""
 
     parameters = {"n": Count(), "p": Probability()}
+    takes_tensors = True
 
     def __init__(self, n: Any, p: Any = None) -> None:
         super().__init__(n, p)
@@ -71,4 +74,4 @@ class Binomial(Family):
 
 
 def _at_most_one(p: np.ndarray) -> np.ndarray:
-    return np.minimum(p, 1.0)  # The two sums round differently.
+    return namespace(p).minimum(p, 1.0)  # The two sums round differently.

@@ -4,6 +4,7 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, ClassVar, Protocol, Self
 
 import cloudpickle
@@ -32,12 +33,11 @@ _samplers: dict[Key, Callable] = {}
 class Update(Protocol):
     """Turns weighted sums into a parameter, heeding what is known, shared or uninformed."""
 
-    current: dict[str, np.ndarray]
+    current: dict[str, Any]
+    prepared: tuple[dict[str, Any], dict[str, Any]]  # What `Family.prepare` returned.
     rng: np.random.Generator
 
-    def __call__(
-        self, name: str, top: Any, bottom: Any = 1.0, then: Callable | None = None
-    ) -> np.ndarray:
+    def __call__(self, name: str, top: Any, bottom: Any = 1.0, then: Callable | None = None) -> Any:
         """Set the parameter to ``then(top / bottom)`` and return its new value."""
 
 
@@ -130,6 +130,11 @@ class Family:
     @property
     def closed_form(self) -> bool:
         return type(self).estimate is not Family.estimate
+
+    @property
+    def traceable(self) -> bool:
+        """Whether `fit` also takes tensors. A subclass may add NumPy, so it is not inherited."""
+        return vars(type(self)).get("takes_tensors", False)
 
     def exact_on(self, y: np.ndarray) -> bool:
         """Whether `estimate` stays exact with the gaps in these observations."""
@@ -238,9 +243,9 @@ class Family:
     def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """One observation for each step, from that step's state."""
         p = {name: in_state(x, states) for name, x in p.items()}
-        if (function := _samplers.get(self.key)) is None:
+        if (function := _samplers.get(key := self.key)) is None:
             inputs = {name: pt.tensor(name, shape=(None,) * x.ndim) for name, x in p.items()}
-            function = _samplers[self.key] = sampler(list(inputs.values()), self.dist(**inputs))
+            function = _samplers[key] = sampler(list(inputs.values()), self.dist(**inputs))
         return function(rng, *p.values())
 
     # Starting values and default priors.
@@ -253,8 +258,13 @@ class Family:
         for name, domain in self.parameters.items():
             update(name, total * domain.guess(mean, sd), total)
 
-    def fit(self, y: np.ndarray, weights: np.ndarray, update: Update, *, rough: bool) -> None:
+    def fit(self, y: Any, weights: Any, update: Update, *, rough: bool) -> None:
         """Call `guess` or `estimate` on the observations that are there."""
+        if isinstance(y, TensorVariable):  # Its shape is fixed, so a gap gets no weight instead.
+            missing = pt.isnan(y).all(1) if self.ndim else pt.isnan(y)
+            y = y if self.ndim else pt.switch(missing, 0.0 if self.support.discrete else 1.0, y)
+            weights = pt.switch(pt.shape_padright(missing, weights.ndim - 1), 0.0, weights)
+            return self.estimate(y.astype("float64"), weights, update)
         if (gaps := np.isnan(y)).any():
             seen = ~(gaps if y.ndim == 1 else gaps.all(1))
             # A table's only gap is its last row, which a slice drops without a copy.
@@ -299,6 +309,7 @@ class Collector:
 
     def __init__(self, rng: np.random.Generator | None = None) -> None:
         self.current: dict[str, np.ndarray] = {}
+        self.prepared: tuple[dict, dict] = {}, {}
         self.rng = rng or np.random.default_rng(0)
 
     def __call__(
@@ -326,11 +337,16 @@ def sampler(inputs: list[TensorVariable], drawn: TensorVariable) -> Callable:
     return draw
 
 
+@lru_cache(8)
 def table_of(count: int) -> np.ndarray:
+    """The numbers below `count`, and a gap. It is shared, so its densities can be kept."""
     table = np.arange(count + 1.0)
     table[-1] = np.nan
+    table.flags.writeable = False
     return table
 
 
 def in_state(parameter: np.ndarray, states: np.ndarray) -> np.ndarray:
-    return parameter[0 if len(parameter) == 1 else np.arange(len(states)), states]
+    if len(parameter) == 1:
+        return parameter[0].take(states, 0)
+    return parameter[np.arange(len(states)), states]

@@ -26,6 +26,7 @@ class Independent(Family):
 
     parameters = {}
     ndim = 1
+    takes_tensors = True
 
     def __init__(self, /, **parts: Family) -> None:
         if not parts:
@@ -63,6 +64,10 @@ class Independent(Family):
     @property
     def closed_form(self) -> bool:
         return all(part.closed_form for part in self.parts.values())
+
+    @property
+    def traceable(self) -> bool:
+        return super().traceable and all(part.traceable for part in self.parts.values())
 
     def exact_on(self, y: np.ndarray) -> bool:
         return all(part.exact_on(y[:, at]) for _, part, at in self._layout())
@@ -182,10 +187,7 @@ class Independent(Family):
     ) -> TensorVariable:
         total = 0.0
         for name, part, at in self._layout():
-            own = {
-                k.removeprefix(f"{name}:"): x for k, x in extra.items() if k.startswith(f"{name}:")
-            }
-            total += part.log_density(self._own(name, p), y[:, at], batch, own)
+            total += part.log_density(self._own(name, p), y[:, at], batch, _under(name, extra))
         return total
 
     @staticmethod
@@ -219,7 +221,7 @@ class Independent(Family):
     def fit(self, y: np.ndarray, weights: np.ndarray, update: Update, *, rough: bool) -> None:
         for name, part, at in self._layout():
             renamed = _Renamed(update, name, self._own(name, update.current))
-            part.fit(np.ascontiguousarray(y[:, at]), weights, renamed, rough=rough)
+            part.fit(y[:, at].copy(), weights, renamed, rough=rough)
 
     def features(self, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return np.column_stack([part.features(y[:, at], rng) for _, part, at in self._layout()])
@@ -232,11 +234,17 @@ class Independent(Family):
         }
 
 
+def _under(part: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs that one part prepared, under its own names for them."""
+    return {k.removeprefix(f"{part}:"): x for k, x in inputs.items() if k.startswith(f"{part}:")}
+
+
 class _Renamed:
     """An `Update` as one part of an `Independent` sees it."""
 
     def __init__(self, update: Update, part: str, current: dict[str, np.ndarray]) -> None:
         self._update, self._part, self.current, self.rng = update, part, current, update.rng
+        self.prepared = _under(part, update.prepared[0]), _under(part, update.prepared[1])
 
     def __call__(
         self, name: str, top: Any, bottom: Any = 1.0, then: Callable | None = None

@@ -34,6 +34,7 @@ class Mixture(Family):
     """
 
     parameters = {"weights": Probabilities()}
+    takes_tensors = True
 
     def __init__(
         self, component: Family, n_components: int | None = None, weights: Any = None
@@ -72,6 +73,10 @@ class Mixture(Family):
     @property
     def closed_form(self) -> bool:
         return self.component.closed_form
+
+    @property
+    def traceable(self) -> bool:
+        return super().traceable and self.component.traceable
 
     def exact_on(self, y: np.ndarray) -> bool:
         return self.component.exact_on(y)
@@ -151,15 +156,15 @@ class Mixture(Family):
             shares = 0.02 + np.eye(self.n_components)[np.column_stack(nearest)]
             shares = weights[..., None] * shares.reshape(*weights.shape, -1) / shares[0, 0].sum()
         else:
-            shares = self._shares(update.current, y, weights)
+            shares = self._shares(update, y, weights)
         counts = totals(shares)
         with np.errstate(invalid="ignore"):
             update("weights", counts, counts.sum(-1, keepdims=True))
         self.component.fit(y, shares, update, rough=rough)
 
-    def _shares(self, current: Arrays, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _shares(self, update: Update, y: Any, weights: Any) -> Any:
         """Divide each state's weight among its components."""
-        fixed, long = self.prepare(y)
+        current, (fixed, long) = update.current, update.prepared
 
         def build(s: Symbols) -> list[TensorVariable]:
             p = {name: s[name][None] for name in current}
@@ -167,8 +172,10 @@ class Mixture(Family):
             shares = scaled * (s["weights:"] / pt.maximum(1e-300, total))[:, None]
             return [pt.moveaxis(shares, 1, -1)]
 
-        long = {"y:": y, "weights:": weights, **long}
-        return programs.run(("shares", self.key), build, {**current, **fixed}, long)[0]
+        fixed, long = {**current, **fixed}, {**long, "y:": y, "weights:": weights}
+        if isinstance(y, TensorVariable):
+            return build(fixed | long)[0]
+        return programs.run(("shares", self.key), build, fixed, long)[0]
 
     def typical(self, y: np.ndarray, counts: np.ndarray) -> dict[str, Typical]:
         even = Typical(np.full(self.n_components, 1 / self.n_components), 1.0, 1.0)

@@ -8,14 +8,13 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 from scipy.special import ndtr
 
-from bayes_hmm import programs
 from bayes_hmm.core.compiler.linalg import inverse_cholesky
 from bayes_hmm.emissions.family import Family, Update, in_state
-from bayes_hmm.emissions.sums import totals, weighted_sum
+from bayes_hmm.emissions.sums import by_state, summed, totals, weighted_sum
 from bayes_hmm.emissions.vectors import RowFamily
 from bayes_hmm.parameters.domains import CovarianceMatrix, Location, Scale, Slot, Typical
 from bayes_hmm.parameters.specs import Shared, is_prior
-from bayes_hmm.programs import Arrays, Key, Symbols
+from bayes_hmm.programs import Arrays, Key, Symbols, namespace
 
 
 class MvNormal(RowFamily):
@@ -35,6 +34,7 @@ class MvNormal(RowFamily):
     """
 
     distribution = pm.MvNormal
+    takes_tensors = True
 
     def __init__(
         self,
@@ -158,11 +158,14 @@ class MvNormal(RowFamily):
         return in_state(p["mu"], states) + np.column_stack(columns)
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
-        seen = ~np.isnan(y)
-        complete = seen.all()
-        total = totals(weights)[..., None] if complete else weighted_sum(seen * 1.0, weights)
-        mu = update("mu", weighted_sum(y if complete else np.where(seen, y, 0.0), weights), total)
-        full, batch = self.covariance == "full", weights.ndim - 1
+        xp, full, batch = namespace(y), self.covariance == "full", weights.ndim - 1
+        gaps = xp.isnan(y)
+        # A full covariance is only traced if its rows are whole, or else have no weight.
+        whole = full if xp is pt else not gaps.any()
+        total = (
+            totals(weights)[..., None] if whole else weighted_sum(~gaps * np.float64(1), weights)
+        )
+        mu = update("mu", weighted_sum(xp.where(gaps, 0.0, y), weights), total)
 
         def build(s: Symbols) -> list[TensorVariable]:
             rows = self.across_states(s["y"], batch)
@@ -170,17 +173,15 @@ class MvNormal(RowFamily):
             products = error[:, :, None] * error[:, None] if full else error**2
             return [(products * pt.expand_dims(s["weights"], (1, 2)[: 1 + full])).sum(0)]
 
-        mu = np.broadcast_to(mu, (*weights.shape[1:], self.width))
-        (scatter,) = programs.run(
-            ("scatter", full), build, {"mu": mu}, {"y": y, "weights": weights}
-        )
-        scatter = np.moveaxis(scatter, range(1 + full), range(-1 - full, 0))
+        mu = by_state(mu, weights, self.width)
+        scatter = summed(("scatter", full), build, {"mu": mu}, y, weights)
+        scatter = xp.moveaxis(scatter, (0, 1)[: 1 + full], (-2, -1)[1 - full :])
         if full:
             update("cov", scatter, totals(weights)[..., None, None])
         elif self.covariance == "diagonal":
-            update("sigma", scatter, total, np.sqrt)
+            update("sigma", scatter, total, xp.sqrt)
         else:
-            update("sigma", scatter.sum(-1), np.broadcast_to(total, mu.shape).sum(-1), np.sqrt)
+            update("sigma", scatter.sum(-1), by_state(total, weights, self.width).sum(-1), xp.sqrt)
 
     @property
     def closed_form(self) -> bool:

@@ -1,6 +1,11 @@
-"""Weighted sums over the steps, from which families estimate their parameters."""
+"""Weighted sums over the steps, from which families estimate their parameters.
+
+They take arrays, and share long ones among threads. They also take tensors, so that a whole
+M-step can be compiled.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,29 +13,77 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm import programs
-from bayes_hmm.programs import Symbols
+from bayes_hmm.parallel import ordered_map
+from bayes_hmm.programs import Build, Key, Symbols, namespace
+
+PART = 1 << 20  # Steps times states, for one thread at a time.
 
 
-def weighted_sum(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """``(*states, *x's other axes)``. A matrix product is the fastest way to sum columns."""
+def _in_parts(function: Callable[[slice], np.ndarray], weights: np.ndarray) -> np.ndarray:
+    if weights.size <= PART:
+        return function(slice(None))
+    size = PART * len(weights) // weights.size + 1
+    parts = [slice(start, start + size) for start in range(0, len(weights), size)]
+    return np.sum(list(ordered_map(function, parts)), axis=0)
+
+
+def summed(key: Key, build: Build, fixed: dict[str, Any], y: Any, weights: Any) -> Any:
+    """The sum over the steps that `build` makes of ``"y"``, ``"weights"`` and `fixed`."""
+    if namespace(weights) is pt:
+        return build({**fixed, "y": y, "weights": weights})[0]
+    return _in_parts(
+        lambda part: programs.run(key, build, fixed, {"y": y[part], "weights": weights[part]})[0],
+        weights,
+    )
+
+
+def weighted_sum(x: Any, weights: Any) -> Any:
+    """``(*states, *x's other axes)``, for x with one or two axes."""
+    if namespace(weights) is pt:  # The states go last, to fill the lanes.
+        products = pt.shape_padright(x, weights.ndim - 1) * pt.expand_dims(
+            weights, (1,)[: x.ndim - 1]
+        )
+        return products.sum(0) if x.ndim == 1 else pt.moveaxis(products.sum(0), 0, -1)
     columns = weights.reshape(len(x), math.prod(weights.shape[1:]))
-    return (columns.T @ x).reshape(weights.shape[1:] + x.shape[1:])
+    total = _in_parts(lambda part: columns[part].T @ x[part], weights)
+    return total.reshape(weights.shape[1:] + x.shape[1:])
 
 
-def totals(weights: np.ndarray) -> np.ndarray:
-    return weighted_sum(np.ones(len(weights)), weights)
+def totals(weights: Any) -> Any:
+    if namespace(weights) is pt:
+        return weights.sum(0)
+    # A matrix product is NumPy's fastest way to sum columns.
+    columns = weights.reshape(len(weights), math.prod(weights.shape[1:]))
+    total = _in_parts(lambda part: np.ones(len(columns[part])) @ columns[part], weights)
+    return total.reshape(weights.shape[1:])
 
 
-def squared_errors(y: np.ndarray, centre: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def totals_by_code(codes: Any, weights: Any, count: int) -> Any:
+    """``(count, *states)``."""
+    if namespace(weights) is pt:
+        return pt.zeros((count, *weights.type.shape[1:]))[codes.astype("uint32")].inc(weights)
+    codes = codes.astype(np.int64)
+    if len(codes) == count and (codes == np.arange(count)).all():
+        return weights
+    flat = weights.reshape(len(codes), math.prod(weights.shape[1:]))
+    pooled = np.column_stack([np.bincount(codes, w, count) for w in flat.T])
+    return pooled.reshape(count, *weights.shape[1:])
+
+
+def squared_errors(y: Any, centre: Any, weights: Any) -> Any:
     """Summed about each state's own centre, so that a large offset costs no precision."""
 
     def build(s: Symbols) -> list[TensorVariable]:
-        error = pt.shape_padright(s["y"], centre.ndim) - s["centre"]
+        error = pt.shape_padright(s["y"], weights.ndim - 1) - s["centre"]
         return [(s["weights"] * error**2).sum(0)]
 
-    centre = np.full(weights.shape[1:], centre)
-    long = {"y": y, "weights": weights}
-    return programs.run("squared_errors", build, {"centre": centre}, long)[0]
+    return summed("squared_errors", build, {"centre": by_state(centre, weights)}, y, weights)
+
+
+def by_state(x: Any, weights: Any, *own: int) -> Any:
+    """Repeat a parameter that the states share."""
+    states = weights.type.shape[1:] if namespace(weights) is pt else weights.shape[1:]
+    return x + np.zeros((*states, *own))
 
 
 def moments(y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

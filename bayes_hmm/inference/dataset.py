@@ -1,11 +1,12 @@
 """Sequences as one model reads them, and the pieces in which they are worked through."""
 
 import itertools
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from bayes_hmm.core.ops import Form
 from bayes_hmm.data import BadValue, Sequences
 from bayes_hmm.data.values import chunks
 from bayes_hmm.parameters.chains import GAPS, TRANSITION_ROWS
@@ -45,8 +46,8 @@ class Dataset:
             data, y, rows, lagged = structure.encode(data)
         else:
             y, rows, lagged = encoded
-        self.structure, self.data, self.n_steps = structure, data, data.n_steps
-        self.inputs = inputs = Inputs(allow_new_groups=new_groups)
+        self.structure, self.data, self.n_steps = structure, data, len(data.raw.values)
+        self.inputs = inputs = Inputs({}, {}, {}, {}, {}, new_groups)
         if rows is not None and (structure.varies or data.known_states is not None):
             y, rows = y[rows], None
         self.y, self.rows = y, rows
@@ -60,12 +61,19 @@ class Dataset:
             codes = self.state_codes(data.known_states, "The known state")[:, None]
             inputs.steps[ALLOWED] = (codes == np.arange(structure.k)) | (codes == structure.k)
         for parameter in structure.everything:
-            parameter.add_inputs(inputs, data)
+            if parameter.varies:
+                parameter.add_inputs(inputs, data)
         self.transition_rows = inputs.steps.get(TRANSITION_ROWS)
         if data.times is not None and self.transition_rows is None:
             raise ValueError(
                 "times= is only for transition=bh.Rates(...); this model takes one move per row"
             )
+        self.form = _form(
+            structure.initial.varies,
+            structure.transition.varies,
+            self.transition_rows is not None,
+            rows is not None,
+        )
 
     @classmethod
     def of_numbers(cls, structure: Structure, data: Sequences) -> "Dataset":
@@ -158,3 +166,9 @@ class Dataset:
                 )
             first = last
         return runs
+
+
+@cache
+def _form(first_varies: bool, moves_vary: bool, moves_table: bool, emission_table: bool) -> Form:
+    moves = "akk" if moves_table else "tkk" if moves_vary else "kk"
+    return Form("nk" if first_varies else "k", moves, "mk" if emission_table else "tk")

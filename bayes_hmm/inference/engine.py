@@ -8,6 +8,7 @@ import numpy as np
 
 from bayes_hmm.core.compiler import KernelOp
 from bayes_hmm.core.ops import GRADIENT, Form, Forward, WalkBack
+from bayes_hmm.core.scan import ONE_LOOP_STATES
 from bayes_hmm.inference.dataset import Dataset, Piece
 from bayes_hmm.parallel import ordered_map
 from bayes_hmm.parameters.parameter import Inputs
@@ -19,7 +20,7 @@ CACHED = 1 << 18  # Working arrays stay in the processor's cache.
 TWO_WAY = 1 << 23  # Beyond this, saving memory is worth a second forward pass.
 SPARSE = 1 << 25  # Cutting a chain with zeros costs a pass in logs, so is put off longer.
 TABLE_USES = 8  # Each piece reworks the lookup tables, so it is this many times their size.
-_ALL = slice(None)
+_VALUE = GRADIENT[:1]
 BACKENDS = (None, "numba", "jax")
 
 type Results = dict[str, np.ndarray]
@@ -42,72 +43,89 @@ def call(op: KernelOp, arrays: list, backend: str | None) -> list[np.ndarray]:
 
 
 @cache
-def _forward(k: int, backend: str | None, *settings: Any) -> Callable[..., list[np.ndarray]]:
-    return runner(Forward(*settings), k, backend)
+def _forward(
+    k: int, backend: str | None, wanted: tuple, form: Form, semiring: str, cut: bool, sparse: bool
+) -> Callable[..., list[np.ndarray]]:
+    shares_a_loop = backend != "jax" and k <= ONE_LOOP_STATES
+    return runner(Forward(wanted, form, semiring, cut, sparse and shares_a_loop), k, backend)
 
 
-def form_of(dataset: Dataset) -> Form:
-    structure = dataset.structure
-    initial = "nk" if structure.initial.varies else "k"
-    moves = "kk"
-    if structure.transition.varies:
-        moves = "tkk" if dataset.transition_rows is None else "akk"
-    return Form(initial, moves, "tk" if dataset.rows is None else "mk")
+@cache
+def _zeros(k: int) -> np.ndarray:
+    return np.zeros(k)
 
 
 class Engine:
-    """One model's numbers on one data set."""
+    """One model's numbers on one data set.
 
-    def __init__(self, dataset: Dataset, values: Arrays, backend: str | None = None) -> None:
+    `memo` is kept by a caller whose `values` never change, so that a table of symbols is worked
+    out only once.
+    """
+
+    def __init__(
+        self, dataset: Dataset, values: Arrays, backend: str | None = None, memo: Any = None
+    ) -> None:
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}, but must be 'numba' or 'jax'")
         self.dataset, self.values, self.backend = dataset, values, backend
         self.structure = structure = dataset.structure
-        self.form = form = form_of(dataset)
-        self._zeros = np.zeros(structure.k)
-        self._width = structure.k**2 if form.transition == "tkk" else structure.k  # Of one step.
+        inputs, moves_by_step = dataset.inputs, dataset.form.transition == "tkk"
+        self._width = structure.k**2 if moves_by_step else structure.k  # Of one step.
         self._fits_one_piece = dataset.n_steps * self._width <= CACHED
         # What does not vary with the piece is computed once.
-        inputs = dataset.inputs
         self._initial = structure.array(structure.initial, values, inputs)
         self._moves = self._table = None
-        if form.transition != "tkk":
+        if not moves_by_step:
             self._moves = structure.array(structure.transition, values, inputs)
         if dataset.rows is not None:
-            self._table = structure.log_emission_array(values, inputs.fixed, inputs.tables)
+            y, self._table = memo[0] if memo else (None, None)
+            if y is not dataset.y:
+                self._table = structure.log_emission_array(values, inputs.fixed, inputs.tables)
+                if memo is not None and not dataset.y.flags.writeable:  # Others never recur.
+                    memo[:] = [(dataset.y, self._table)]
 
     def _matrices(self, inputs: Inputs) -> np.ndarray:
         if self._moves is not None:
             return self._moves
         return self.structure.array(self.structure.transition, self.values, inputs)
 
+    def _kernel(self, wanted: tuple[str, ...], semiring: str, cut: bool) -> Callable:
+        structure, form = self.structure, self.dataset.form
+        return _forward(structure.k, self.backend, wanted, form, semiring, cut, structure.sparse)
+
+    def _whole(self, wanted: tuple[str, ...], semiring: str = "scaled") -> list[np.ndarray]:
+        """One pass over all the steps: the usual case, in which Python's share must stay small."""
+        dataset = self.dataset
+        rows = [x for x in (dataset.transition_rows, dataset.rows) if x is not None]
+        zeros, run = _zeros(self.structure.k), self._kernel(wanted, semiring, False)
+        moves, emission = self._matrices(dataset.inputs), self._densities(dataset.inputs)
+        return run(self._initial, moves, emission, dataset.data.starts, zeros, zeros, *rows)
+
+    def _densities(self, inputs: Inputs) -> np.ndarray:
+        if self._table is not None:
+            return self._table
+        return self.structure.log_emission_array(self.values, inputs.fixed, inputs.long())
+
     def arrays(self, piece: Piece, before: Any = None, after: Any = None) -> list:
         """The inputs of the core's ops for one piece."""
-        dataset, structure = self.dataset, self.structure
+        dataset, k = self.dataset, self.structure.k
         inputs = dataset.inputs_of(piece)
         steps = slice(piece.start, piece.stop + (not piece.closes))
         initial = self._initial if self._initial.ndim == 1 else self._initial[piece.sequences]
-        moves = self._matrices(inputs)
-        rows = [] if dataset.transition_rows is None else [dataset.transition_rows[steps]]
-        if self._table is not None and dataset.rows is not None:
-            emission = self._table
-            rows.append(dataset.rows[steps])
-            if not piece.closes:
-                rows[-1] = rows[-1].astype(np.uint32)
-                rows[-1][-1] = len(emission) - 1  # The table's row for a gap.
-        elif not dataset.has_observations:
-            emission = np.zeros((steps.stop - steps.start, structure.k))
-        else:
-            emission = structure.log_emission_array(self.values, inputs.fixed, inputs.long())
-            if not piece.closes:
-                emission[-1] = 0.0
+        rows = [x[steps] for x in (dataset.transition_rows, dataset.rows) if x is not None]
+        emission = self._densities(inputs)
+        if not piece.closes and self._table is None:
+            emission[-1] = 0.0
+        elif not piece.closes:
+            rows[-1] = rows[-1].astype(np.uint32)
+            rows[-1][-1] = len(emission) - 1  # The table's row for a gap.
         return [
             initial if piece.opens else np.ones_like(initial),
-            moves,
+            self._matrices(inputs),
             emission,
             piece.starts,
-            self._zeros if before is None else before,
-            self._zeros if after is None else after,
+            _zeros(k) if before is None else before,
+            _zeros(k) if after is None else after,
             *rows,
         ]
 
@@ -122,8 +140,7 @@ class Engine:
         return self.dataset.runs(batch, max(batch, two_way * TWO_WAY // width), batch)
 
     def _pass(self, wanted: tuple[str, ...], semiring: str, arrays: list, cut: bool) -> Results:
-        run = _forward(self.structure.k, self.backend, wanted, self.form, semiring, cut)
-        return dict(zip(wanted, run(*arrays), strict=True))
+        return dict(zip(wanted, self._kernel(wanted, semiring, cut)(*arrays), strict=True))
 
     def _forwards(
         self, run: list[Piece], wanted: tuple[str, ...], semiring: str
@@ -147,7 +164,7 @@ class Engine:
             yield from self._forwards(run, wanted, semiring)
             return
         checkpoints = [
-            (piece, before) for piece, before, _ in self._forwards(run, GRADIENT[:1], semiring)
+            (piece, before) for piece, before, _ in self._forwards(run, _VALUE, semiring)
         ]
         after = None
         for piece, before in reversed(checkpoints):
@@ -170,18 +187,14 @@ class Engine:
         take: Callable[[Piece, Results], Any],
         semiring: str = "scaled",
     ) -> tuple[float, list]:
-        """Hand each piece's results to `take`; return the log-likelihood and its summed replies."""
-        if self._fits_one_piece:  # The usual case, in which Python's share must stay small.
-            piece = Piece(0, self.dataset.n_steps, _ALL, self.dataset.data.starts)
-            results = self._pass(wanted, semiring, self.arrays(piece), False)
-            return _checked(results["log_likelihood"]), take(piece, results)
+        """Hand each piece's results to `take`; return the sums of the first and of the replies."""
         two_way = bool({"smoothed", "held_out", "grad_emission", "path"}.intersection(wanted))
         walk = self._backwards if two_way else self._forwards
 
         def work(run: list[Piece]) -> list:
             total: list = []
             for piece, _, results in walk(run, wanted, semiring):
-                total = _added(total, [results["log_likelihood"], *(take(piece, results) or ())])
+                total = _added(total, [results[wanted[0]], *(take(piece, results) or ())])
             return total
 
         total: list = []
@@ -190,26 +203,31 @@ class Engine:
         return _checked(total[0]), total[1:]
 
     def log_likelihood(self) -> float:
-        return self._visit(GRADIENT[:1], lambda piece, results: None)[0]
+        if self._fits_one_piece:
+            return _checked(self._whole(_VALUE)[0])
+        return self._visit(_VALUE, lambda piece, results: None)[0]
 
     def rows(self, name: str, *, possible: bool = True) -> tuple[float, np.ndarray]:
-        """The log-likelihood (or the best path's) and a result with a row for each step."""
-        n_steps = self.dataset.n_steps
-        # A single piece's result is used as it is, so small calls allocate nothing here.
-        found = [] if self._fits_one_piece else [self._empty_rows(name)]
+        """A result with a row for each step, after the log probability if it is the path."""
+        semiring = "max" if name == "path" else "scaled"
+        wanted = "log_likelihood" if name == "path" else "possibility", name
+        if self._fits_one_piece:
+            value, found = self._whole(wanted, semiring)
+            total = _checked(value)
+        else:
+            found = self._empty_rows(name)
 
-        def take(piece: Piece, results: Results) -> None:
-            if piece.stop - piece.start == n_steps:
-                found[:] = [results[name]]
-            else:
-                found[0][piece.start : piece.stop] = results[name][: piece.stop - piece.start]
+            def take(piece: Piece, results: Results) -> None:
+                nonlocal found
+                if piece.stop - piece.start == len(found):
+                    found = results[name]
+                else:
+                    found[piece.start : piece.stop] = results[name][: piece.stop - piece.start]
 
-        total, _ = self._visit(
-            ("log_likelihood", name), take, "max" if name == "path" else "scaled"
-        )
+            total, _ = self._visit(wanted, take, semiring)
         if possible and total == -np.inf:
             raise self.impossible()
-        return total, found[0]
+        return total, found
 
     def _empty_rows(self, name: str) -> np.ndarray:
         n_steps, k = self.dataset.n_steps, self.structure.k
@@ -230,7 +248,17 @@ class Engine:
 
     def expected_counts(self) -> tuple[float, list[np.ndarray]]:
         """The E-step: the gradient with respect to the logs of the three tensors."""
-        dataset, k, form = self.dataset, self.structure.k, self.form
+        if self._fits_one_piece:
+            value, first, moves, emission = self._whole(GRADIENT)
+            total = _checked(value)
+        else:
+            total, (first, moves, emission) = self._gradient_in_pieces()
+        if self._table is not None:
+            emission[-1] = 0.0  # Gaps, and the steps that pieces share, inform no emission.
+        return total, [first * self._initial, moves * self._matrices(self.dataset.inputs), emission]
+
+    def _gradient_in_pieces(self) -> tuple[float, list[np.ndarray]]:
+        dataset, k, form = self.dataset, self.structure.k, self.dataset.form
         # Counts with a row for each sequence or step are put in place; the others are summed.
         shapes: dict[str, tuple] = {}
         if form.initial == "nk":
@@ -239,9 +267,7 @@ class Engine:
             shapes["grad_transition"] = (dataset.n_steps, k, k)
         if form.emission == "tk":
             shapes["grad_emission"] = (dataset.n_steps, k)
-        placed: Results = {}
-        if not self._fits_one_piece:
-            placed = {name: np.zeros(shape) for name, shape in shapes.items()}
+        placed = {name: np.zeros(shape) for name, shape in shapes.items()}
 
         def take(piece: Piece, results: Results) -> list:
             if not piece.opens:
@@ -260,20 +286,15 @@ class Engine:
             return [0.0 if name in shapes else results[name] for name in GRADIENT[1:]]
 
         total, sums = self._visit(GRADIENT, take)
-        first, moves, emission = (
-            placed.get(name, x) for name, x in zip(GRADIENT[1:], sums, strict=True)
-        )
-        if self._table is not None:
-            emission[-1] = 0.0  # Gaps, and the steps that pieces share, inform no emission.
-        return total, [first * self._initial, moves * self._matrices(dataset.inputs), emission]
+        return total, [placed.get(name, x) for name, x in zip(GRADIENT[1:], sums, strict=True)]
 
     def sample_paths(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         """``(draws, steps)``, by walking back along the filter with Gumbel noise."""
         check_count("draws", draws)
         scores, starts = self.rows("log_filtered")[1], self.dataset.data.starts
-        moves, zeros = self._matrices(self.dataset.inputs), self._zeros
+        moves, zeros = self._matrices(self.dataset.inputs), _zeros(self.structure.k)
         rows = [] if self.dataset.transition_rows is None else [self.dataset.transition_rows]
-        op = WalkBack(Form("k", self.form.transition))
+        op = WalkBack(Form("k", self.dataset.form.transition))
         paths = np.empty((draws, len(scores)), np.int64)
         for path in paths:
             arrays = [zeros, moves, scores + gumbel(rng, scores.shape), starts, zeros, zeros, *rows]

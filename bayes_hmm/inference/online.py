@@ -99,7 +99,7 @@ class OnlineFilter:
         arrays = engine.arrays(piece, self._log_filtered)
         if resumed:
             arrays[2][0] = 0.0  # The first step was seen last time.
-        increments, rows = call(Forward(_WANTED, engine.form, "log"), arrays, None)
+        increments, rows = call(Forward(_WANTED, dataset.form, "log"), arrays, None)
         for step in np.flatnonzero(np.isneginf(increments))[:1]:
             raise ImpossibleData(f"No state can produce the observation at {modelled.locate(step)}")
         return rows[resumed:], float(increments[resumed:].sum())

@@ -1,5 +1,7 @@
 """Draw states and observations, from the start of a sequence or onwards from a known law."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -7,13 +9,11 @@ import numpy as np
 from bayes_hmm.core.ops import Form, WalkBack
 from bayes_hmm.data import Raw, Sequences
 from bayes_hmm.inference.dataset import Dataset
-from bayes_hmm.inference.engine import CACHED, call, gumbel
+from bayes_hmm.inference.engine import CACHED, gumbel
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.parameters.regression import LAGS
 from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import Structure
-
-_WALKS = {"kk": WalkBack(Form()), "akk": WalkBack(Form("k", "akk"))}
 
 
 class Chain(NamedTuple):
@@ -54,26 +54,39 @@ def draw_states(
 ) -> np.ndarray:
     """The walk back, run over reversed time and with no data, is a draw from the chain."""
     k = chain.moves.shape[-1]
-    with np.errstate(divide="ignore"):
-        log_initial = np.log(chain.initial)
-    states, zeros, part = np.empty(n_steps, np.int64), np.zeros(k), CACHED // k
-    transposed = np.ascontiguousarray(chain.moves.mT)
+    if n_steps <= (part := CACHED // k):
+        return _draw_block(chain, starts, n_steps, rng)
+    states = np.empty(n_steps, np.int64)
     for start in range(0, n_steps, part):
         stop = min(start + part, n_steps)
-        scores = gumbel(rng, (stop - start, k))
         chosen = slice(*starts.searchsorted([start, stop]))
-        firsts = starts[chosen]
-        scores[stop - 1 - firsts] += log_initial if log_initial.ndim == 1 else log_initial[chosen]
-        if not len(firsts) or firsts[0] > start:
-            with np.errstate(divide="ignore"):
-                scores[-1] += np.log(chain.into(start)[states[start - 1]])
-        ends = np.append(firsts[firsts > start], stop)
-        arrays = [zeros, transposed, scores, (stop - ends)[::-1], zeros, zeros]
-        if chain.rows is not None:
-            arrays.append(np.roll(chain.rows[start:stop][::-1], 1))
-        walk = _WALKS["kk" if chain.rows is None else "akk"]
-        states[start:stop] = call(walk, arrays, None)[0][::-1]
+        firsts = starts[chosen] - start
+        laws = np.broadcast_to(chain.initial, (len(starts), k))[chosen]
+        if not len(firsts) or firsts[0]:  # The block begins inside a sequence.
+            firsts = np.append(0, firsts)
+            laws = np.vstack([chain.into(start)[states[start - 1]], laws])
+        block = Chain(laws, chain.moves, None if chain.rows is None else chain.rows[start:stop])
+        states[start:stop] = _draw_block(block, firsts, stop - start, rng)
     return states
+
+
+@np.errstate(divide="ignore")
+def _draw_block(
+    chain: Chain, starts: np.ndarray, n_steps: int, rng: np.random.Generator
+) -> np.ndarray:
+    k = chain.moves.shape[-1]
+    scores, zeros = gumbel(rng, (n_steps, k)), np.zeros(k)
+    scores[::-1][starts if len(starts) > 1 else slice(1)] += np.log(chain.initial)
+    # Only the ends of the reversed sequences matter to the walk, and they are these starts.
+    arrays = [zeros, chain.moves.mT, scores, n_steps - starts, zeros, zeros]
+    if chain.rows is not None:
+        arrays.append(np.roll(chain.rows[::-1], 1))
+    return _walk(k, chain.rows is not None)(*arrays)[0][::-1].copy()
+
+
+@cache
+def _walk(k: int, varies: bool) -> Callable[..., list[np.ndarray]]:
+    return WalkBack(Form("k", "akk" if varies else "kk")).kernel(k)
 
 
 def draw_observations(

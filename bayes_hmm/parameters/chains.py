@@ -25,23 +25,28 @@ _FASTEST = 256  # Moves per typical gap, beyond which a learned rate cannot be t
 
 
 def stationary_law(moves: np.ndarray) -> np.ndarray:
-    """Solve for the law that transition probabilities or rates leave unchanged.
-
-    This is state reduction (Grassmann, Taksar and Heyman). It never subtracts, so it stays
-    accurate however sticky the chain is.
-    """
+    """Solve for the law that transition probabilities or rates leave unchanged."""
     possible = (moves > 0).reshape(-1, *moves.shape[-2:])
     if (possible != possible[0]).any():
         return np.array([stationary_law(x) for x in moves])
-    closed = closed_class(possible[0])
-    work = np.array(moves[..., closed[:, None], closed], np.float64)
+    return _by_state_reduction(moves, closed_class(possible[0]))
+
+
+def _by_state_reduction(moves: np.ndarray, closed: np.ndarray) -> np.ndarray:
+    """Grassmann, Taksar and Heyman's method never subtracts, so no chain is too sticky for it."""
+    everywhere = len(closed) == moves.shape[-1]
+    work = np.array(moves if everywhere else moves[..., closed[:, None], closed], np.float64)
     for n in range(len(closed) - 1, 0, -1):
-        work[..., :n, n] /= work[..., n, :n].sum(-1, keepdims=True)
-        work[..., :n, :n] += work[..., :n, n, None] * work[..., n, None, :n]
+        column, row = work[..., :n, n, None], work[..., n, None, :n]
+        column /= row.sum(-1, keepdims=True)
+        if n > 1:
+            work[..., :n, :n] += column * row
     weights = np.ones(work.shape[:-1])
     for n in range(1, len(closed)):
         weights[..., n] = np.vecdot(weights[..., :n], work[..., :n, n])
-        weights[..., : n + 1] /= weights[..., : n + 1].sum(-1, keepdims=True)
+        weights[..., : n + 1] /= 1 + weights[..., n, None]
+    if everywhere:
+        return weights
     law = np.zeros(moves.shape[:-1])
     law[..., closed] = weights
     return law
@@ -167,15 +172,16 @@ class Stationary(Parameter):
         self.transition, self.variables, self.key = transition, [], ("stationary", transition.key)
         variable = transition.variables[0]
         self.k = variable.shape[-1]
-        closed_class(np.broadcast_to(variable.known != 0, (self.k, self.k)))
+        self._closed = closed_class(np.broadcast_to(variable.known != 0, (self.k, self.k)))
+        self._off_diagonal = 1 - np.eye(self.k)
 
     def _moves(self, values: Any) -> Any:
-        return values[self.transition.variables[0].name] * (1 - np.eye(self.k))
+        return values[self.transition.variables[0].name] * self._off_diagonal
 
     def array(self, values: Arrays) -> np.ndarray:
         # An estimate may reach zero where the structure allows a move.
         least = 1e-150 * self.transition.variables[0].free
-        return stationary_law(np.maximum(self._moves(values), least))
+        return _by_state_reduction(np.maximum(self._moves(values), least), self._closed)
 
     def tensor(self, symbols: Symbols) -> TensorVariable:
         moves = self._moves(symbols)

@@ -9,8 +9,9 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from bayes_hmm.core.compiler.linalg import eigenvalue_bounds, inverse_cholesky
 from bayes_hmm.parameters.variables import Constrained, Variable
-from bayes_hmm.programs import Symbols
+from bayes_hmm.programs import Symbols, namespace
 
 # The least variance in any direction, relative to the data's. It is above a single scale's
 # floor, because a Cholesky factor loses as many digits as the matrix has condition.
@@ -83,7 +84,8 @@ class Covariance(Variable):
         return self.resized_prior(default if self.prior is None else self.prior)
 
     @cached_property
-    def _units(self) -> np.ndarray:
+    def rules(self) -> np.ndarray:
+        """The units in which the floor is measured."""
         grain = np.broadcast_to(self.typical.grain, self.d)
         return np.outer(grain, grain)
 
@@ -93,17 +95,25 @@ class Covariance(Variable):
 
     def _regularised(self, value: np.ndarray) -> np.ndarray:
         """The most likely matrix above the floor. The floor is fixed, so EM still never falls."""
-        spectrum, vectors = np.linalg.eigh(value / self._units)
+        spectrum, vectors = np.linalg.eigh(value / self.rules)
         lift = np.maximum(self._floor(spectrum) - spectrum, 0.0)
-        lifted = value + self._units * ((vectors * lift[..., None, :]) @ vectors.mT)
+        lifted = value + self.rules * ((vectors * lift[..., None, :]) @ vectors.mT)
         return (lifted + lifted.mT) / 2
 
-    def estimate(self, top: Any, bottom: Any, current: np.ndarray, then: Callable) -> np.ndarray:
+    def estimate(self, top: Any, bottom: Any, current: Any, then: Callable, rules: Any) -> Any:
+        xp = namespace(top)
         if top.ndim > len(self.shape):
             top, bottom = top.sum(0), bottom.sum(0)
-        informed = bottom > 1e-300
-        value = self._regularised(top / np.where(informed, bottom, 1.0))
-        return np.where(self.free & informed, value, current)
+        value = top / xp.maximum(1e-300, bottom)
+        value = self._regularised(value) if xp is np else self._unless_near_floor(value, rules)
+        return xp.where(bottom > 1e-300, value, current)
+
+    def _unless_near_floor(self, value: TensorVariable, units: TensorVariable) -> TensorVariable:
+        """A kernel cannot find eigenvalues, but can bound them."""
+        value = (value + value.mT) / 2
+        least, most = eigenvalue_bounds(value / units, inverse_cholesky(value / units))
+        clear = (least > _LEAST_VARIANCE) & (least > most / _WORST_CONDITION)
+        return pt.switch(clear, value, np.nan)
 
     def start(self, guess: Any) -> np.ndarray:
         guess = np.where(np.isfinite(guess), guess, self.typical.value)
@@ -117,5 +127,5 @@ class Covariance(Variable):
         return -reach, reach
 
     def collapsed(self, value: np.ndarray) -> np.ndarray:
-        spectrum = np.linalg.eigvalsh(value / self._units)
+        spectrum = np.linalg.eigvalsh(value / self.rules)
         return self.free & (spectrum[..., :1] <= 4 * self._floor(spectrum))[..., None]

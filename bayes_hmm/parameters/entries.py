@@ -14,7 +14,7 @@ from pytensor.tensor import TensorVariable
 from bayes_hmm.parameters import domains
 from bayes_hmm.parameters.domains import Domain
 from bayes_hmm.parameters.variables import FLOOR, Constrained, Variable
-from bayes_hmm.programs import Symbols, stabilised
+from bayes_hmm.programs import Symbols, namespace, stabilised
 
 
 class Entries(Variable):
@@ -136,12 +136,16 @@ class Entries(Variable):
             return None
         return self.resized_prior(self.default_prior(c) if self.prior is None else self.prior)
 
-    def estimate(self, top: Any, bottom: Any, current: np.ndarray, then: Callable) -> np.ndarray:
+    @cached_property
+    def rules(self) -> np.ndarray:
+        return np.where(self.free, self.limits, self.known)
+
+    def estimate(self, top: Any, bottom: Any, current: Any, then: Callable, rules: Any) -> Any:
+        xp = namespace(top)
         if np.ndim(top) > len(self.shape):  # One value for all states.
-            top, bottom = np.sum(top, 0), np.broadcast_to(bottom, np.shape(top)).sum(0)
-        low, high = self.limits
-        value = np.minimum(np.maximum(then(top / np.maximum(bottom, 1e-300)), low), high)
-        return np.where(self.free & (bottom > 1e-300), value, current)
+            top, bottom = xp.sum(top, 0), (bottom + xp.zeros_like(top)).sum(0)
+        value = xp.minimum(rules[1], xp.maximum(rules[0], then(top / xp.maximum(1e-300, bottom))))
+        return xp.where(bottom > 1e-300, value, current)
 
     def start(self, guess: Any) -> np.ndarray:
         guess = np.asarray(guess, np.float64)

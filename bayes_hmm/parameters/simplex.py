@@ -1,6 +1,7 @@
 """Rows of probabilities."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from pytensor.tensor import TensorVariable
 from scipy.special import gammaln
 
 from bayes_hmm.parameters.variables import Constrained, Variable
-from bayes_hmm.programs import Symbols
+from bayes_hmm.programs import Symbols, namespace
 
 ROUNDING = 1e-4  # Rows that sum to within this of 1 are renormalised.
 _SPARSEST = 1e-10  # Below concentration 1 the density has no mode; it is capped here.
@@ -129,19 +130,31 @@ class Simplex(Variable):
             return self.resized_prior(self.prior)
         return pm.Dirichlet.dist(c["concentration"]) if self.free.all() else None
 
+    @cached_property
+    def rules(self) -> np.ndarray:
+        if self.all_free and not self.penalised:
+            return np.empty(0)
+        return np.stack([self.concentration - 1, self.free * self._left])
+
     def estimate(
-        self, top: Any, bottom: Any, current: np.ndarray, then: Callable, pseudocount: float = 0.0
-    ) -> np.ndarray:
+        self,
+        top: Any,
+        bottom: Any,
+        current: Any,
+        then: Callable,
+        rules: Any,
+        pseudocount: float = 0.0,
+    ) -> Any:
+        xp = namespace(top)
         counts = top.sum(0) if top.ndim > len(self.shape) else top
-        if self.penalised or pseudocount:
-            counts = np.maximum(counts + pseudocount + (self.concentration - 1), 0.0)
-        counts = counts if self.all_free else counts * self.free
+        counts = counts + pseudocount if pseudocount else counts
+        counts = xp.maximum(0.0, counts + rules[0]) if self.penalised else counts
+        counts = counts if self.all_free else counts * (rules[1] > 0)
         total = counts.sum(-1, keepdims=True)
-        if self.all_free and total.min() > 1e-300:
-            return counts / total
-        informed = total > 1e-300
-        shares = counts * (self._left / np.where(informed, total, 1.0))
-        return np.where(self.free & informed, shares, current)
+        shares, informed = counts / xp.maximum(1e-300, total), total > 1e-300
+        if self.all_free:
+            return xp.where(informed, shares, current)
+        return xp.where(informed & (rules[1] > 0), shares * rules[1], current)
 
     def start(self, guess: Any) -> np.ndarray:
         guess = np.nan_to_num(np.asarray(guess, np.float64))

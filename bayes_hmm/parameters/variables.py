@@ -127,8 +127,16 @@ class Variable:
         """The prior as an ordinary PyMC distribution, where it is one."""
         return None
 
-    def estimate(self, top: Any, bottom: Any, current: np.ndarray, then: Callable) -> np.ndarray:
-        """The closed-form estimate ``then(top / bottom)``, under this variable's constraints."""
+    @property
+    def rules(self) -> np.ndarray:
+        """The numbers that `estimate` needs, stacked so that they are one input of a kernel."""
+        raise NotImplementedError
+
+    def estimate(self, top: Any, bottom: Any, current: Any, then: Callable, rules: Any) -> Any:
+        """The closed-form estimate ``then(top / bottom)``, under this variable's constraints.
+
+        It takes arrays or tensors. On tensors it may give NaN, to ask for the step on arrays.
+        """
         raise NotImplementedError
 
     def start(self, guess: Any) -> np.ndarray:

@@ -67,7 +67,7 @@ class View:
         elif y is None:
             raise TypeError("An HMM holds no data, so pass y")
         else:
-            only = model._engine(y, **data)
+            only = model._engine(y, dict(data))
             self.engine, self.count = lambda _: only, 1
         self.dataset = self.engine(0).dataset
         self.family = self.dataset.structure.emission

@@ -1,12 +1,22 @@
 """The M-step of a switching regression with normal errors, in closed form."""
 
-import numpy as np
+from typing import Any
 
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from bayes_hmm.core.compiler.linalg import eigenvalue_bounds, inverse_cholesky
 from bayes_hmm.emissions import LogNormal, Normal
 from bayes_hmm.emissions.family import Update
+from bayes_hmm.emissions.sums import totals, weighted_sum
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.regression import LAGS, Linear
+from bayes_hmm.programs import namespace
+
+_RANK = 1e-13  # Directions weaker than this, relative to the strongest, are not informed.
+_TRACED_COEFFICIENTS = 32  # With more, BLAS is faster than a kernel.
 
 
 class LeastSquares:
@@ -27,32 +37,45 @@ class LeastSquares:
         assert isinstance(mu, Linear)
         columns = [steps["mu:design"]] if mu.formula.terms else []
         columns += [steps[LAGS][:, : mu.n_lag_terms]] if mu.lags else []
-        self.variable, self.seen = mu.coefficients, np.flatnonzero(dataset.observed)
-        self.design = np.column_stack(columns)[self.seen]
-        self.y = dataset.structure.emission.located(np.asarray(dataset.y, float)[self.seen])
+        self.variable, seen = mu.coefficients, dataset.observed
+        design, means = np.column_stack(columns), self.variable.means[0]
+        y = dataset.structure.emission.located(np.asarray(dataset.y, float))
         # Solved on standardised columns, so that large offsets cost no precision.
-        self.means = self.variable.means[0]
-        self.scales = np.linalg.norm(self.design - self.means, axis=0).clip(1e-300)
-        self.standardised = (self.design - self.means) / self.scales
+        scales = np.linalg.norm(design[seen] - means, axis=0).clip(1e-300)
+        self.long = {
+            "fit:y": np.where(seen, y, 0.0),
+            "fit:seen": seen,
+            "fit:design": design,
+            "fit:standardised": (design - means) / scales,
+        }
+        self.fixed = {
+            # Shared coefficients have one slot, in which all the states' equations add up.
+            "fit:slots": 1.0 * (self.variable.slots[..., None] == np.arange(self.variable.size)),
+            "fit:to units": (np.eye(len(means)) - np.outer(means, np.arange(len(means)) == 0))
+            / scales[:, None],
+        }
+        self.traceable = self.variable.slots.size <= _TRACED_COEFFICIENTS
 
-    def solve(self, values: dict[str, np.ndarray], weights: np.ndarray, update: Update) -> None:
-        variable, z, weights = self.variable, self.standardised, weights[self.seen]
-        residuals = self.y[:, None] - self.design @ values[variable.name].T
-        precision = (update.current["sigma"].min() / update.current["sigma"]) ** 2
-        # Shared coefficients have one slot, in which all the states' equations add up.
-        gram, right = np.zeros((variable.size, variable.size)), np.zeros(variable.size)
-        for slots, w, r in zip(variable.slots, (weights * precision).T, residuals.T, strict=True):
-            weighted = z.T * w
-            gram[slots[:, None], slots] += weighted @ z
-            right[slots] += weighted @ r
+    def solve(self, named: dict[str, Any], weights: Any, update: Update) -> None:
+        """Replace the coefficients among `named`, which are all arrays or all tensors."""
+        xp, name, sigma = namespace(weights), self.variable.name, update.current["sigma"]
+        y, design, z = named["fit:y"][:, None], named["fit:design"], named["fit:standardised"]
+        weights, slots = weights * named["fit:seen"][:, None], named["fit:slots"]
+        precise, residuals = weights * (sigma.min() / sigma) ** 2, y - design @ named[name].T
+        gram: Any = 0.0
+        for state in range(self.variable.shape[0]):
+            gram += slots[state].T @ ((z * precise[:, state, None]).T @ z) @ slots[state]
+        right = (slots * weighted_sum(z, precise * residuals)[..., None]).sum((0, 1))
         # Solving for the change leaves alone whatever the data does not inform.
-        change = np.linalg.lstsq(gram, right, rcond=1e-13)[0][variable.slots] / self.scales
-        change[:, 0] -= change @ self.means
-        values[variable.name] = values[variable.name] + change
-        residuals = self.y[:, None] - self.design @ values[variable.name].T
-        update(
-            "sigma",
-            np.einsum("tk,tk,tk->k", weights, residuals, residuals),
-            weights.sum(0),
-            np.sqrt,
-        )
+        change = np.linalg.lstsq(gram, right, rcond=_RANK)[0] if xp is np else _solved(gram, right)
+        named[name] = named[name] + (slots * change).sum(-1) @ named["fit:to units"]
+        residuals = y - design @ named[name].T
+        update("sigma", totals(weights * residuals**2), totals(weights), xp.sqrt)
+
+
+def _solved(gram: TensorVariable, right: TensorVariable) -> TensorVariable:
+    """NaN unless the rank is clearly full, which asks for the step on arrays."""
+    whitener = inverse_cholesky(gram)
+    least, most = eigenvalue_bounds(gram, whitener)
+    solution = (whitener * (whitener * right).sum(1, keepdims=True)).sum(0)
+    return pt.switch(least[0] > _RANK * most[0], solution, np.nan)

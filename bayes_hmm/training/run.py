@@ -13,6 +13,7 @@ CONVERGED, LIMIT, FELL, DROPPED = "converged", "iteration limit", "objective fel
 # quasi-Newton iterations, so those models switch sooner.
 _EM_ITERATIONS = {"closed": 30, "numerical": 2}
 _FALL = 1e-9
+_MOST_PATIENCE = 24
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Run:
     level: np.ndarray = field(default_factory=lambda: np.empty(0))
     reason: str | None = None  # Why it stopped for good.
     em_iterations: int = 0
+    patience: int = 3  # Small gains in a row that end the next quasi-Newton search.
 
     @property
     def objective(self) -> float:
@@ -56,34 +58,35 @@ def advance(
     budget = _EM_ITERATIONS["numerical" if trainer.numerical[quick] else "closed"]
     # A heat only ranks the runs, so where EM is cheap it ends as soon as EM slows down.
     rough = quick and not trainer.numerical[quick]
-    slow = False
-    while run.iterations < until and not run.reason and not (rough and slow):
-        before = run.objective
+    slow, history, least_rounding = False, run.history, _FALL * trainer.dataset.n_steps * 1e-3
+    while len(history) <= until and not run.reason and not (rough and slow):
+        before = history[-1]
         least = max(tolerance, 1e-14 * abs(before))  # Anything less is rounding.
         crawling = slow or run.em_iterations >= budget
-        polish = crawling and not rough and tolerance > 0 and until - run.iterations > 1
+        polish = crawling and not rough and tolerance > 0 and len(history) < until
         if polish and trainer.learned:
-            values, path = trainer.quasi_newton(
-                run.values, counts, until - run.iterations - 1, least
-            )
+            left = until - len(history)
+            values, path = trainer.quasi_newton(run.values, counts, left, least, run.patience)
+            # If it must run again, it took a plateau for the top.
+            run.patience = min(2 * run.patience, _MOST_PATIENCE)
             if path and path[-1] > before:
                 run.values = values
-                run.history += [x for x in path if x > before]
+                history += [x for x in path if x > before]
                 run.log_likelihood, counts = trainer.engine(values).expected_counts()
         values = trainer.maximise(run.values, counts, 10 if quick else 200, quick=rough)
         run.em_iterations += 1
         engine, used = trainer.engine(values), counts
-        if run.iterations + 1 == until:
+        if len(history) == until:
             log_likelihood = engine.log_likelihood()
         else:
             log_likelihood, counts = engine.expected_counts()
         objective = log_likelihood + trainer.penalty(values)
-        rounding = _FALL * max(abs(run.objective), trainer.dataset.n_steps * 1e-3)
-        if objective < run.objective - rounding:
+        fall = history[-1] - objective
+        if fall > least_rounding and fall > _FALL * abs(history[-1]):
             run.reason, counts = None if rough else FELL, used
             break
         run.values, run.log_likelihood = values, log_likelihood
-        run.history.append(objective)
+        history.append(objective)
         slow = objective - before < max(least, 1e-4)
         if polish and objective - before < least:
             run.reason = CONVERGED

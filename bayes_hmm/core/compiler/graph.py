@@ -1,5 +1,6 @@
 """Walk a PyTensor graph, deciding which tensors are fused and which are kept in memory."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import singledispatch
@@ -50,9 +51,12 @@ class Walk:
 
     def run(self, outputs: Sequence[Variable]) -> list[Tensor]:
         nodes = list(toposort(outputs, blockers=list(self.known)))
-        readers = Counter([*outputs, *(x for node in nodes for x in set(_read_by(node)))])
         # The second branch of an `ifelse` is emitted by its rule, under the condition.
         deferred = {node.inputs[-1].owner for node in nodes if isinstance(node.op, IfElse)}
+        readers = Counter(outputs)
+        for node in nodes:
+            # Narrow rows are computed while a scan waits, so are not stored for a rare branch.
+            readers.update(x for x in set(_read_by(node)) if node not in deferred or not _narrow(x))
         for node in nodes:
             if node in deferred:
                 continue
@@ -133,6 +137,10 @@ class Walk:
 def lower(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
     """Return the tensors that an op computes; `lowering` registers the rules."""
     return NotImplemented
+
+
+def _narrow(variable: Variable) -> bool:
+    return math.prod(n or 1 for n in variable.type.shape) <= 8
 
 
 def _read_by(node: Apply) -> list[Variable]:

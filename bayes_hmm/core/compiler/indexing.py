@@ -22,7 +22,9 @@ def _slicing(x: Tensor, op: Any, positions: tuple[Tensor, ...]) -> tuple[list[Si
     plan: list[tuple[Size, int]] = []
     for entry, length in zip([*given, *[slice(None)] * len(x.shape)], x.shape, strict=False):
         if not isinstance(entry, slice):
-            plan.append((_wrapped(x, entry, length), 0))
+            unsigned = all(p.dtype.startswith("u") or p.constant is not None for p in positions)
+            known = unsigned and isinstance(entry, Value)
+            plan.append((entry if known else _wrapped(x, entry, length), 0))
         elif any(isinstance(bound, Value) for bound in (entry.start, entry.stop, entry.step)):
             return None
         elif isinstance(length, int):

@@ -1,5 +1,6 @@
 """Write LLVM instructions as text, with explicit SIMD lanes."""
 
+import platform
 import struct
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -10,6 +11,7 @@ FLOAT, INT, BOOL = "double", "i64", "i1"
 _STACK_BYTES = 2048
 _HUGE_PAGE_BYTES = 1 << 22
 _MADV_HUGEPAGE = 14
+_FLUSH_TO_ZERO = 1 << 15
 
 
 class UnsupportedGraph(NotImplementedError):
@@ -58,6 +60,11 @@ class Code:
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._count = 0
         self._heap = "0"
+
+    @property
+    def depth(self) -> int:
+        """How many loops and conditions enclose the next instruction."""
+        return len(self._scopes) - 1
 
     def name(self) -> str:
         self._count += 1
@@ -144,6 +151,14 @@ class Code:
         text = f"shufflevector {x.type} {x.text}, {x.type} poison, {mask}"
         return self.pure(text, x.kind, len(lanes))
 
+    def first_lane(self, mask: Value, otherwise: int) -> Value:
+        """The number of the first lane that is true."""
+        bits = self.pure(f"bitcast {mask.type} {mask.text} to i{mask.lanes}", f"i{mask.lanes}")
+        bits = self.pure(f"zext {bits.type} {bits.text} to i64", INT)
+        self.declarations["declare i64 @llvm.cttz.i64(i64, i1)"] = None
+        lane = self.pure(f"call i64 @llvm.cttz.i64(i64 {bits.text}, i1 false)", INT)
+        return self.select(self.compare("eq", bits, 0), otherwise, lane, INT)
+
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         """Call one of LLVM's floating-point functions."""
         lanes = lanes_of(*operands)
@@ -200,6 +215,23 @@ class Code:
         yield
         self._scopes.pop()
         self.lines += [f"br label %{after}", f"{after}:"]
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Round results below 2e-308 to zero. x86 can take a hundred times longer over them."""
+        if platform.machine().lower() not in ("x86_64", "amd64"):
+            yield
+            return
+        for name in ("stmxcsr", "ldmxcsr"):
+            self.declarations[f"declare void @llvm.x86.sse.{name}(ptr)"] = None
+        saved, changed = (self.emit("alloca i32", "ptr", early=True).text for _ in range(2))
+        self.lines.append(f"call void @llvm.x86.sse.stmxcsr(ptr {saved})")
+        mode = self.emit(f"load i32, ptr {saved}", "i32")
+        mode = self.emit(f"or i32 {mode.text}, {_FLUSH_TO_ZERO}", "i32")
+        self.lines.append(f"store i32 {mode.text}, ptr {changed}")
+        self.lines.append(f"call void @llvm.x86.sse.ldmxcsr(ptr {changed})")
+        yield
+        self.lines.append(f"call void @llvm.x86.sse.ldmxcsr(ptr {saved})")
 
     @contextmanager
     def loop(self, start: Size, stop: Size, step: int = 1) -> Iterator[Value]:

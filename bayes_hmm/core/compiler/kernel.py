@@ -3,8 +3,9 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache, partial
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from bayes_hmm.core.compiler.native import Closure, last_error
 from bayes_hmm.core.compiler.tensor import Buffer
 
 _NAME = "KERNEL"
+_SHAPES_KEPT = 1024
+_shape = attrgetter("shape")
 LOCK = threading.RLock()
 
 # Once glibc has freed one block of this size, it keeps smaller ones for reuse instead of handing
@@ -68,45 +71,38 @@ class Kernel:
             self._run, address = _compile(code.text(_NAME), layout)
         self.closure = Closure(address, code.imports[1:])
         self._dtypes = [np.dtype(x.type.dtype) for x in inputs]
-        self._static = [_static_tail(x.type.shape) for x in inputs]
-        self._outputs = [
-            (_sized(result.shape, origins), np.dtype(x.type.dtype))
-            for x, result in zip(outputs, results, strict=True)
-        ]
+        self._orders: list[Any] = ["C"] * len(inputs)
+        self._result_dtypes = [np.dtype(x.type.dtype) for x in outputs]
+        # Remembered, because on a short sequence the checks would take longer than the kernel.
+        self._result_shapes = lru_cache(_SHAPES_KEPT)(
+            partial(
+                _result_shapes,
+                [x.type.shape for x in inputs],
+                [[origins.get(size, size) for size in result.shape] for result in results],
+            )
+        )
 
-    def coerced(self, values: Sequence[Any]) -> list[np.ndarray]:
-        """The inputs with the dtypes, order and static shapes that the code assumes."""
-        arrays = [np.asarray(x, dtype, "C") for x, dtype in zip(values, self._dtypes, strict=True)]
-        for array, (long_axes, static) in zip(arrays, self._static, strict=True):
-            if array.shape[long_axes:] != static:
-                raise ValueError(f"an input has shape {array.shape}, which must end in {static}")
-        return arrays
+    def coerced(self, values: Sequence[Any]) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
+        """The inputs as the code assumes them to be, and the shapes of the results."""
+        arrays: list[np.ndarray] = [*map(np.asarray, values, self._dtypes, self._orders)]
+        return arrays, self._result_shapes(*map(_shape, arrays))
 
     def __call__(self, *values: Any) -> list[np.ndarray]:
-        arrays = self.coerced(values)
-        results = [
-            np.empty(shape(arrays) if callable(shape) else shape, dtype)
-            for shape, dtype in self._outputs
-        ]
+        arrays, shapes = self.coerced(values)
+        results: list[np.ndarray] = [*map(np.empty, shapes, self._result_dtypes)]
         if self._run(self.closure.address, *arrays, *results):
             raise last_error()
         return results
 
 
-def _static_tail(shape: tuple[int | None, ...]) -> tuple[int, tuple]:
-    """The number of leading axes that may change, and the sizes of the rest."""
-    long_axes = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
-    if any(shape[:long_axes]):
-        raise UnsupportedGraph("an input has a static axis before one that may change")
-    return long_axes, shape[long_axes:]
-
-
-def _sized(shape: Sequence[Size], origins: dict[Size, tuple[int, int]]) -> Any:
-    """An output's shape, or a function that reads it off the inputs."""
-    if not any(size in origins for size in shape):
-        return tuple(shape)
-    sizes: list[Any] = [origins.get(size, size) for size in shape]
-    return lambda arrays: [n if type(n) is int else arrays[n[0]].shape[n[1]] for n in sizes]
+def _result_shapes(expected: list[tuple], results: list[list], *given: tuple) -> list[tuple]:
+    """Check the inputs' shapes. A result's size is a number, or an input's number and axis."""
+    for shape, static in zip(given, expected, strict=True):
+        if len(shape) != len(static) or any(
+            b not in (a, None) for a, b in zip(shape, static, strict=True)
+        ):
+            raise ValueError(f"an input has shape {shape}, but needs {static}")
+    return [tuple(given[n[0]][n[1]] if type(n) is tuple else n for n in x) for x in results]
 
 
 def call_closure(context: Any, builder: Any, closure: Any, types: Any, arrays: Any) -> Any:
@@ -160,12 +156,13 @@ def _compile(text: str, layout: tuple[tuple[str, int], ...]) -> tuple[Callable, 
         numba.types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C", readonly=True)
         for dtype, ndim in layout
     ]
-    function = cached_source(source, "kernel", {"launch": launch}, name)
+    function = cached_source(source, "kernel", {"launch": launch}, f"{name} uncounted")
     dispatcher = numba.njit(
         numba.int64(numba.int64, *arrays),
         nogil=True,
         cache=config.numba__cache,
         no_cfunc_wrapper=True,
+        _nrt=False,  # The caller keeps the arrays alive, so Numba need not count references.
     )(function)
     (compiled,) = dispatcher.overloads.values()
     # The entry point skips Numba's check of the types, which `Kernel.coerced` has made.

@@ -34,6 +34,12 @@ class InverseCholesky(SymbolicOp):
 inverse_cholesky = InverseCholesky()
 
 
+def eigenvalue_bounds(x: TensorVariable, whitener: TensorVariable) -> list[TensorVariable]:
+    """Limits below and above the eigenvalues, from the traces of a matrix and its inverse."""
+    least = 1 / (whitener**2).sum((-2, -1), keepdims=True)
+    return [least, (x * np.eye(x.type.shape[-1])).sum((-2, -1), keepdims=True)]
+
+
 @lower.register
 def _eliminate(op: InverseCholesky, walk: Walk, node: Apply, x: Tensor) -> Tensor:
     """Row operations that turn X into a triangle turn the identity into W."""

@@ -13,15 +13,23 @@ from pytensor.scalar import ScalarOp, TrueDiv, mul
 from pytensor.tensor import basic
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from bayes_hmm.core.compiler import scalar
 from bayes_hmm.core.compiler import tensor as tensors
 from bayes_hmm.core.compiler.graph import Walk, lower
 from bayes_hmm.core.compiler.ir import BOOL, FLOAT, INT, Operand, Size, UnsupportedGraph, Value
-from bayes_hmm.core.compiler.ops import KernelOp, Recurrence
-from bayes_hmm.core.compiler.tensor import Buffer, Index, Tensor, indices, materialise
+from bayes_hmm.core.compiler.ops import KernelOp, Recurrence, SpeculativeRecurrence
+from bayes_hmm.core.compiler.tensor import (
+    Buffer,
+    Index,
+    Span,
+    Speculated,
+    Tensor,
+    indices,
+    materialise,
+)
 
 
 def common_shape(inputs: tuple[Tensor, ...]) -> list[Size]:
@@ -105,6 +113,35 @@ def _careduce(op: CAReduce, walk: Walk, node: Apply, x: Tensor) -> Any:
         return NotImplemented
     axes = range(len(x.shape)) if op.axis is None else op.axis
     return _reduce(x, axes, name, node.outputs[0].type.dtype)
+
+
+@lower.register
+def _argmax(op: Argmax, walk: Walk, node: Apply, x: Tensor) -> Any:
+    """Down the columns of a small matrix. The first of the greatest wins, or any NaN."""
+    if op.axis != (0,) or len(x.shape) != 2 or x.size == math.inf or x.kind != FLOAT:
+        return NotImplemented
+    code, rows = walk.code, int(tensors.count(x.shape[:1]))
+
+    def tournament(index: Index, first: int = 0, stop: int = rows) -> tuple[Operand, Operand]:
+        if stop - first == 1:
+            return x[(first, *index)], first
+        middle = (first + stop) // 2
+        (a, i), (b, j) = tournament(index, first, middle), tournament(index, middle, stop)
+        later = code.compare("gt", b, a)
+        return code.select(later, b, a), code.select(later, j, i, INT)
+
+    if x.shape[1] != 1 or rows == 1:
+        return Tensor(code, x.shape[1:], "int64", lambda index: tournament(index)[1], rows)
+    # One column lies along the lanes, so its comparisons with the greatest make a mask of bits.
+    column = materialise(x.view([rows], lambda index: (*index, 0)))
+    top, found = _reduce(column, [0], "Maximum", x.dtype)[()], Buffer(code, [], "int64")
+    found.store((), rows)
+    for index in indices(code, [rows]):
+        start = index[0].start if isinstance(index[0], Span) else index[0]
+        best = code.binary("xor", code.compare("lt", column[index], top), True, BOOL)
+        position = code.offset(start, code.first_lane(best, otherwise=rows))
+        found.store((), scalar.minimum(code, INT, position, found.load(())))
+    return found.view([1], lambda _: ())
 
 
 @lower.register(Dot)
@@ -205,7 +242,8 @@ def _recurrence(op: Recurrence, walk: Walk, node: Apply, *inputs: Tensor) -> lis
     """Emit the scan's own inner graph as the body of one loop, which allocates nothing."""
     code, scan = walk.code, op.scan.op
     first, last = scan.info.n_seqs, scan.info.n_seqs + scan.info.n_sit_sot
-    carries = [Buffer(code, x.shape, x.dtype).assign(x) for x in inputs[first:last]]
+    cell = Speculated if isinstance(op, SpeculativeRecurrence) else Buffer
+    carries = [cell(code, x.shape, x.dtype).assign(x) for x in inputs[first:last]]
     given = dict(zip(op.fgraph.inputs, inputs, strict=True))
     outer = Walk(code, given).run(scan.outer_non_seqs(op.scan.inputs))
     # A private copy can be held in registers, since no store in the loop can touch it.
@@ -217,7 +255,7 @@ def _recurrence(op: Recurrence, walk: Walk, node: Apply, *inputs: Tensor) -> lis
             node.outputs[len(carries) :], scan.inner_outputs[len(carries) :], strict=True
         )
     ]
-    with code.loop(0, steps) as t:
+    with code.flushing(), code.loop(0, steps) as t:
         current = [x.view(x.shape[1:], lambda index: (t, *index)) for x in inputs[:first]]
         carried = [x.view(x.shape, lambda index: index) for x in carries]
         known = dict(zip(scan.inner_inputs, [*current, *carried, *constants], strict=True))

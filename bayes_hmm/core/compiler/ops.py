@@ -34,10 +34,16 @@ class Recurrence(OpFromGraph):
         return next(node for node in toposort(self.fgraph.outputs) if isinstance(node.op, Scan))
 
 
+class SpeculativeRecurrence(Recurrence):
+    """One whose carries are integers that mostly stay the same from step to step."""
+
+
 def recur(
     step: Callable[..., tuple[list[TensorVariable], list[TensorVariable]]],
     operands: Sequence[tuple[TensorVariable, int]],
     carries: Sequence[TensorVariable],
+    *,
+    speculate: bool = False,
 ) -> tuple[list[TensorVariable], list[TensorVariable]]:
     """Scan ``step(operands, carries) -> (carries, rows)`` and return the same pair.
 
@@ -67,7 +73,8 @@ def recur(
         return_list=True,
     )
     outputs = [*(x[-1] for x in results[: len(carries)]), *results[len(carries) :]]
-    results = Recurrence(inner, outputs, inline=True)(*outer, return_list=True)
+    op = SpeculativeRecurrence if speculate else Recurrence
+    results = op(inner, outputs, inline=True)(*outer, return_list=True)
     return results[: len(carries)], results[len(carries) :]
 
 

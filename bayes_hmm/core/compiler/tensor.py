@@ -127,15 +127,38 @@ class Buffer(Tensor):
             x = code.pure(f"{cast} {x.type} {x.text} to {to}", self._stored, x.lanes)
         code.lines.append(f"store {x.type} {x.text}, ptr {place[0]}, align 1")
 
-    def assign(self, source: Tensor, long_lanes: int = _LONG_LANES) -> "Buffer":
+    def assign(self, source: Tensor) -> "Buffer":
         # Short rows leave lanes idle, so costly elements are computed for several rows at once.
         across = source.cost >= COSTLY and count(self.shape[1:]) < _LONG_LANES
-        for index in indices(self.code, self.shape, across=across, long_lanes=long_lanes):
+        # Unrolling what is costly, outside any loop over the steps, only slows the compiler.
+        once = source.cost >= COSTLY and self.size < math.inf and self.code.depth == 0
+        options = {"widest": _LONG_LANES, "work": _UNROLL_ELEMENTS} if once else {}
+        for index in indices(self.code, self.shape, across=across, **options):
             self.store(index, source[index])
         return self
 
     def arguments(self) -> list[Value]:
         return [self.pointer, *(self.code.convert(size, INT) for size in self.shape)]
+
+
+class Speculated(Buffer):
+    """An integer that is stored only when it changes.
+
+    While it repeats, the processor predicts as much, and starts on whatever reads it next
+    without waiting. It is volatile, or LLVM would see that the test makes no difference.
+    """
+
+    def __init__(self, code: Code, shape: Sequence[Size], dtype: str) -> None:
+        super().__init__(code, shape, "int64")
+        super().store((), 0)
+
+    def load(self, index: Index) -> Operand:
+        return self.code.emit(f"load volatile i64, ptr {self.pointer.text}", INT)
+
+    def store(self, index: Index, element: Operand) -> None:
+        code, value = self.code, self.code.convert(element, INT)
+        with code.when(code.compare("ne", value, self.load(()))):
+            code.lines.append(f"store volatile i64 {value.text}, ptr {self.pointer.text}")
 
 
 def count(shape: Sequence[Size]) -> float:

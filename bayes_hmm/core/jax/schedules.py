@@ -50,10 +50,9 @@ class Parallel(Schedule):
         semiring: Semiring,
         chains: Sequence[Chain],
         keep: Sequence[str | None],
-        floor: float = 0.0,
+        floors: Sequence[float],
     ) -> list[Sweep]:
-        pairs = zip(chains, keep, strict=True)
-        return [self._sweep(semiring, chain, kept, floor) for chain, kept in pairs]
+        return [self._sweep(semiring, *own) for own in zip(chains, keep, floors, strict=True)]
 
     def _sweep(self, semiring: Semiring, chain: Chain, keep: str | None, floor: float) -> Sweep:
         k = chain.emission.type.shape[-1]
