@@ -88,34 +88,50 @@ def _alone[T](function: Callable[[Any], T], item: Any) -> T:
         _state.busy = before
 
 
-def ordered_map[T](function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
-    """Map on threads, holding few results at a time, so that memory is bounded and Ctrl-C works."""
+def ordered_map[T](
+    function: Callable[[Any], T], items: Sequence[Any], ahead: int = 3
+) -> Iterator[T]:
+    """Map on threads. To bound memory, each may be only `ahead` tasks beyond the oldest."""
     count = min(threads(), len(items)) if len(items) > 1 else 1
     if count == 1:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(count)
-    pending: deque[Future[T]] = deque()
+    # The caller is one of the threads: if it only waited, waking it would stall the others.
+    pool = ThreadPoolExecutor(count - 1)
+    pending: deque[list] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(_alone, function, item))
-            if len(pending) > count:
-                yield pending.popleft().result()
+            pending.append([pool.submit(_alone, function, item), item])
+            if len(pending) > ahead * count:
+                yield _oldest(function, pending)
         while pending:
-            yield pending.popleft().result()
+            yield _oldest(function, pending)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _oldest[T](function: Callable[[Any], T], pending: deque[list]) -> T:
+    """Until the oldest task is done, take over those that no thread has begun."""
+    for task in pending:
+        if pending[0][0].done():
+            break
+        if task[0].cancel():
+            task[0] = Future()
+            try:
+                task[0].set_result(_alone(function, task[1]))
+            except Exception as error:  # Raised in its turn, as it would be on one thread.
+                task[0].set_exception(error)
+    return pending.popleft()[0].result()
+
+
 def jobs[T](function: Callable[[Any], T], items: Sequence[Any], *, threaded: bool) -> Iterable[T]:
-    """Map through joblib, so that a backend such as Dask can take over from the threads."""
+    """Map on the joblib backend that the user has chosen, such as Dask, or else on threads."""
     from joblib import Parallel, delayed
     from joblib.parallel import BACKENDS, DEFAULT_BACKEND, get_active_backend
 
     backend, n_jobs = get_active_backend()
     chosen = n_jobs not in (None, 1) or not isinstance(backend, BACKENDS[DEFAULT_BACKEND])
-    if len(items) == 1 or _state.busy or not (chosen or threaded):
-        return map(function, items)
-    options = {} if chosen else {"n_jobs": threads(), "prefer": "threads"}
-    calls = (delayed(partial(_alone, function))(item) for item in items)
-    return Parallel(return_as="generator", **options)(calls)
+    if len(items) > 1 and chosen and not _state.busy:
+        calls = (delayed(partial(_alone, function))(item) for item in items)
+        return Parallel(return_as="generator")(calls)
+    return ordered_map(function, items, ahead=len(items)) if threaded else map(function, items)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bayes_hmm.parallel import ordered_map
+
 MAX_SYMBOLS = 1_000_000
 _CHUNK = 1 << 20  # Long arrays are checked a part at a time, so that none is copied whole.
 _SHORT = 1 << 14  # `argmin` starts five times sooner than a reduction, but it may copy.
@@ -58,7 +60,18 @@ def extent(values: np.ndarray) -> tuple[float, float]:
         low = values.item(values.argmin())
         if low == low:
             return low, values.item(values.argmax())
-    return np.fmin.reduce(values, axis=None).item(), np.fmax.reduce(values, axis=None).item()
+    ends = np.array(_by_chunk(lambda x: [f.reduce(x, None) for f in (np.fmin, np.fmax)], values))
+    return np.fmin.reduce(ends[:, 0]).item(), np.fmax.reduce(ends[:, 1]).item()
+
+
+def has_gaps(numbers: np.ndarray) -> bool:
+    return numbers.dtype.kind == "f" and any(_by_chunk(lambda x: np.isnan(x).any(), numbers))
+
+
+def _by_chunk[T](function: Callable[[np.ndarray], T], values: np.ndarray) -> list[T]:
+    if len(values) <= _CHUNK:
+        return [function(values)]
+    return list(ordered_map(function, [part for _, part in chunks(values)]))
 
 
 def as_numbers(values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,15 @@ from scipy.special import bdtr, gammaln
 
 from bayes_hmm import programs
 from bayes_hmm.data import BadValue, Raw
-from bayes_hmm.data.values import SEVERAL_STRINGS, Labels, count_from_zero, distinct, extent, refuse
+from bayes_hmm.data.values import (
+    SEVERAL_STRINGS,
+    Labels,
+    count_from_zero,
+    distinct,
+    extent,
+    has_gaps,
+    refuse,
+)
 from bayes_hmm.emissions import support
 from bayes_hmm.emissions.family import Family, Update, in_state, table_of
 from bayes_hmm.emissions.sums import totals_by_code, weighted_sum
@@ -237,7 +245,7 @@ class Multinomial(RowFamily):
         return {}, {"ways": _log_ways(y, long), **long}
 
     def exact_on(self, y: np.ndarray) -> bool:
-        return y.dtype.kind != "f" or not np.isnan(y.min()) or not _partly_missing(y).any()
+        return not has_gaps(y) or not _partly_missing(y).any()
 
     def log_density(
         self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols

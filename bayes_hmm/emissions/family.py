@@ -20,7 +20,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from bayes_hmm import programs
 from bayes_hmm.data import Raw
-from bayes_hmm.data.values import fill_gaps
+from bayes_hmm.data.values import fill_gaps, has_gaps
 from bayes_hmm.emissions.sums import moments, spreads
 from bayes_hmm.emissions.support import RADIANS, REAL, Support
 from bayes_hmm.parameters.domains import Domain, Slot, Typical
@@ -265,8 +265,8 @@ class Family:
             y = y if self.ndim else pt.switch(missing, 0.0 if self.support.discrete else 1.0, y)
             weights = pt.switch(pt.shape_padright(missing, weights.ndim - 1), 0.0, weights)
             return self.estimate(y.astype("float64"), weights, update)
-        if (gaps := np.isnan(y)).any():
-            seen = ~(gaps if y.ndim == 1 else gaps.all(1))
+        if has_gaps(y):
+            seen = ~(np.isnan(y) if y.ndim == 1 else np.isnan(y).all(1))
             # A table's only gap is its last row, which a slice drops without a copy.
             kept = slice(-1) if seen[:-1].all() and not seen[-1] else seen
             y, weights = y[kept], weights[kept]

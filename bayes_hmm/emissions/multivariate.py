@@ -9,6 +9,7 @@ from pytensor.tensor import TensorVariable
 from scipy.special import ndtr
 
 from bayes_hmm.core.compiler.linalg import inverse_cholesky
+from bayes_hmm.data.values import has_gaps
 from bayes_hmm.emissions.family import Family, Update, in_state
 from bayes_hmm.emissions.sums import by_state, summed, totals, weighted_sum
 from bayes_hmm.emissions.vectors import RowFamily
@@ -110,7 +111,7 @@ class MvNormal(RowFamily):
         return {"patterns": padded}, {"pattern": rows.astype(np.uint32)}
 
     def exact_on(self, y: np.ndarray) -> bool:
-        if self.covariance != "full" or y.dtype.kind != "f" or not np.isnan(y.min()):
+        if self.covariance != "full" or not has_gaps(y):
             return True
         missing = np.isnan(y)
         return bool((missing == missing[:, :1]).all())
@@ -159,13 +160,15 @@ class MvNormal(RowFamily):
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
         xp, full, batch = namespace(y), self.covariance == "full", weights.ndim - 1
-        gaps = xp.isnan(y)
+        gaps = xp.isnan(y) if xp is pt or has_gaps(y) else None
         # A full covariance is only traced if its rows are whole, or else have no weight.
-        whole = full if xp is pt else not gaps.any()
-        total = (
-            totals(weights)[..., None] if whole else weighted_sum(~gaps * np.float64(1), weights)
+        if gaps is None or (full and xp is pt):
+            total = totals(weights)[..., None]
+        else:
+            total = weighted_sum(xp.where(gaps, 0.0, np.float64(1)), weights)
+        mu = update(
+            "mu", weighted_sum(y if gaps is None else xp.where(gaps, 0.0, y), weights), total
         )
-        mu = update("mu", weighted_sum(xp.where(gaps, 0.0, y), weights), total)
 
         def build(s: Symbols) -> list[TensorVariable]:
             rows = self.across_states(s["y"], batch)

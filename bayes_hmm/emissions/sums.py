@@ -13,6 +13,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm import programs
+from bayes_hmm.data.values import extent, has_gaps
 from bayes_hmm.parallel import ordered_map
 from bayes_hmm.programs import Build, Key, Symbols, namespace
 
@@ -45,7 +46,8 @@ def weighted_sum(x: Any, weights: Any) -> Any:
         )
         return products.sum(0) if x.ndim == 1 else pt.moveaxis(products.sum(0), 0, -1)
     columns = weights.reshape(len(x), math.prod(weights.shape[1:]))
-    total = _in_parts(lambda part: columns[part].T @ x[part], weights)
+    # Unlike `@`, `dot` lets other threads run even when its result is small.
+    total = _in_parts(lambda part: np.dot(columns[part].T, x[part]), weights)
     return total.reshape(weights.shape[1:] + x.shape[1:])
 
 
@@ -54,7 +56,8 @@ def totals(weights: Any) -> Any:
         return weights.sum(0)
     # A matrix product is NumPy's fastest way to sum columns.
     columns = weights.reshape(len(weights), math.prod(weights.shape[1:]))
-    total = _in_parts(lambda part: np.ones(len(columns[part])) @ columns[part], weights)
+    ones = np.ones(min(len(weights), PART + 1))
+    total = _in_parts(lambda part: np.dot(ones[: len(columns[part])], columns[part]), weights)
     return total.reshape(weights.shape[1:])
 
 
@@ -98,13 +101,15 @@ def spreads(y: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
     if y.ndim > 1:
         sd, grain = zip(*(spreads(column, counts) for column in y.T), strict=True)
         return np.array(sd), np.array(grain)
-    if not (seen := ~np.isnan(y) & (counts > 0)).all():
+    if has_gaps(y) or not counts.all():
+        seen = ~np.isnan(y) & (counts > 0)
         y, counts = y[seen], counts[seen]
     y = np.ascontiguousarray(y, np.float64)
-    if not len(y) or y.min() == y.max():
-        size = np.float64(abs(y).max(initial=0.0) or 1.0)
+    low, high = extent(y) if len(y) else (0.0, 0.0)
+    if low == high:
+        size = np.float64(abs(low) or 1.0)
         return size, size
-    sd = np.sqrt(np.square(y - y @ counts / counts.sum()) @ counts / counts.sum())
+    sd = moments(y, counts[:, None])[2][0]
     gaps = np.diff(np.sort(y[:: 1 + len(y) // 2000]))
     gaps = np.sort(gaps[gaps > 0])
     return sd, min(sd, gaps[len(gaps) // 2] * (len(gaps) + 1)) if len(gaps) else sd

@@ -8,7 +8,7 @@ import numpy as np
 
 from bayes_hmm.core.ops import Form
 from bayes_hmm.data import BadValue, Sequences
-from bayes_hmm.data.values import chunks
+from bayes_hmm.data.values import chunks, has_gaps
 from bayes_hmm.parameters.chains import GAPS, TRANSITION_ROWS
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.parameters.regression import LAGS
@@ -115,7 +115,7 @@ class Dataset:
     @cached_property
     def n_observed(self) -> int:
         if self.rows is None:
-            return int(np.count_nonzero(self.observed))
+            return int(np.count_nonzero(self.observed)) if has_gaps(self.y) else len(self.y)
         return sum(int(np.count_nonzero(self.observed[part])) for _, part in chunks(self.rows))
 
     @property

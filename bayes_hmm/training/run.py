@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bayes_hmm.data.values import has_gaps
 from bayes_hmm.emissions.sums import totals, weighted_sum
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.training.steps import Counts, Trainer, Values
@@ -98,7 +99,7 @@ def occupancy(dataset: Dataset, counts: Counts) -> tuple[np.ndarray, np.ndarray]
     y, weights = dataset.y, counts[2]
     first = np.asarray(y if y.ndim == 1 else y[:, 0], np.float64)
     visits = totals(weights)
-    if not np.isnan(first.min()):
+    if not has_gaps(first):
         return visits, weighted_sum(first, weights) / np.maximum(visits, 1e-300)
     seen = ~np.isnan(first)
     sums, counted = (weighted_sum(x, weights) for x in (np.where(seen, first, 0.0), seen * 1.0))
