@@ -1,6 +1,7 @@
 """The steps of training: expectation, maximisation, and a quasi-Newton shortcut."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.space import THETA, Space
 from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.programs import Arrays, Symbols
+from bayes_hmm.training.ascent import ascend
 from bayes_hmm.training.closed_form import COUNTS, ClosedForm
 from bayes_hmm.training.least_squares import LeastSquares
 
@@ -65,7 +67,7 @@ class Trainer:
         if self.numerical[quick]:
             space = Space(self.numerical[quick], values)
             expectation = self._expectation(space, values, counts)
-            theta, _ = _ascend(lambda x: expectation(x, counts), space, iterations, 1e-11)
+            theta, _ = ascend(partial(expectation, counts=counts), space, iterations, 1e-11)
             values |= space.values(theta)
         return values
 
@@ -133,39 +135,6 @@ class Trainer:
                 total += penalised.log_penalty(trial)
             return total, expectation(theta, counts)[1]
 
-        theta, history = _ascend(objective, space, iterations, tolerance, patience)
+        guide = partial(expectation, counts=counts)
+        theta, history = ascend(objective, space, iterations, tolerance, patience, guide)
         return values | space.values(theta), history
-
-
-def _ascend(
-    function: Callable, space: Space, iterations: int, tolerance: float, patience: int = 3
-) -> tuple[np.ndarray, list[float]]:
-    """Maximise from the anchor until `patience` iterations together gain less than `tolerance`."""
-    from scipy.optimize import Bounds, minimize
-
-    low, high = space.bounds()
-    best = np.clip(space.theta(space.anchor), low, high)
-    history: list[float] = []
-    first: list[float] = []
-
-    def loss(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = function(theta)
-        if not first:
-            first.append(value if np.isfinite(value) else 0.0)
-        if not (np.isfinite(value) and np.isfinite(gradient).all()):
-            return 1e3 + abs(first[0]), np.zeros_like(theta)  # The line search cannot take inf.
-        return first[0] - value, -gradient
-
-    def record(intermediate_result: Any) -> None:
-        nonlocal best
-        best = intermediate_result.x.copy()
-        history.append(first[0] - intermediate_result.fun)
-        if len(history) > patience and history[-1] - history[-1 - patience] < tolerance:
-            raise StopIteration
-
-    bounds = Bounds(low, high) if np.isfinite([low, high]).any() else None
-    options = {"maxiter": iterations, "ftol": 0.0, "gtol": 1e-9, "maxcor": 20, "maxls": 15}
-    minimize(
-        loss, best, jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options
-    )
-    return best, history
