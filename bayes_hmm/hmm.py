@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_hmm.data import read
-from bayes_hmm.data.reading import aligned
+from bayes_hmm.data import Sequences, read
+from bayes_hmm.data.reading import MAX_STEPS, aligned
 from bayes_hmm.emissions import Family
 from bayes_hmm.inference import long_run, scores, simulation
 from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.inference.direct import Direct
 from bayes_hmm.inference.engine import Engine
 from bayes_hmm.inference.forecast import forecast
 from bayes_hmm.inference.online import OnlineFilter
@@ -52,11 +53,11 @@ class HMM:
     backend : {"numba", "jax"}
     """
 
-    __slots__ = ("_memo", "_structure", "_values", "emission", "initial", "transition")
+    __slots__ = ("_direct", "_structure", "_values", "emission", "initial", "transition")
     initial: Any
     transition: Any
     emission: Family
-    _memo: list
+    _direct: Direct | None
     _structure: Structure
     _values: Arrays
 
@@ -70,10 +71,11 @@ class HMM:
         for array in (initial, transition, *structure.known.values()):
             if isinstance(array, np.ndarray):
                 array.flags.writeable = False
+        varies = any(parameter.varies for parameter in structure.everything)
+        direct = None if varies else Direct(structure, structure.known)
         attributes = {"initial": initial, "transition": transition, "emission": emission}
-        for name, value in (
-            attributes | {"_structure": structure, "_values": structure.known, "_memo": []}
-        ).items():
+        attributes |= {"_structure": structure, "_values": structure.known, "_direct": direct}
+        for name, value in attributes.items():
             object.__setattr__(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -101,17 +103,26 @@ class HMM:
         return self._structure.states.names
 
     def _engine(self, y: Any, data: dict[str, Any]) -> Engine:
+        structure = self._structure
         backend, new_groups = data.pop("backend", None), data.pop("new_groups", False)
-        structure, values = self._structure, self._values
-        sequences = read(y, structure.emission.ndim, **data)
-        dataset = Dataset(structure, sequences, new_groups=new_groups)
-        if new_groups:
-            values = long_run.with_new_groups(values, dataset.inputs)
-        return Engine(dataset, values, backend, self._memo)
+        steps = y if isinstance(y, Sequences) else read(y, structure.emission.ndim, **data)
+        dataset = Dataset(structure, steps, new_groups=new_groups)
+        return Engine(dataset, long_run.with_new_groups(self._values, dataset.inputs), backend)
+
+    def _results(self, name: str, y: Any, data: dict[str, Any]) -> tuple[Sequences, Any]:
+        """The steps that are modelled, and what `Engine.rows` or the log-likelihood gives."""
+        if self._direct and (not data or data.keys() <= {"lengths", "groups"}):
+            y = read(y, self.emission.ndim, **data)
+            if found := self._direct.results(y, name):
+                return y, found
+        engine = self._engine(y, data)
+        if name == "log_likelihood":
+            return engine.dataset.data, [engine.log_likelihood()]
+        return engine.dataset.data, engine.rows(name)
 
     def _probabilities(self, name: str, y: Any, data: dict[str, Any]) -> Any:
-        engine = self._engine(y, data)
-        return engine.dataset.data.mirror(engine.rows(name)[1], self._structure.states.names)
+        steps, (_, rows) = self._results(name, y, data)
+        return steps.mirror(rows, self._structure.states.names)
 
     def log_likelihood(self, y: Any, *, per_sequence: bool = False, **data: Any) -> Any:
         """Return ``log P(y)``, which is ``-inf`` for impossible observations.
@@ -123,10 +134,10 @@ class HMM:
         per_sequence : bool
             Return one value for each sequence instead of their sum.
         """
+        if not per_sequence:
+            return float(self._results("log_likelihood", y, data)[1][0])
         engine = self._engine(y, data)
-        if per_sequence:
-            return engine.dataset.data.per_sequence(engine.per_sequence())
-        return engine.log_likelihood()
+        return engine.dataset.data.per_sequence(engine.per_sequence())
 
     def filter(self, y: Any, **data: Any) -> Any:
         """Return ``P(state_t | y up to t)`` as (T, K). It never looks ahead."""
@@ -141,9 +152,8 @@ class HMM:
 
         This gets the most steps right on average, but need not be a possible path.
         """
-        engine = self._engine(y, data)
-        states = self._structure.states.decode(engine.rows("smoothed")[1].argmax(1))
-        return engine.dataset.data.mirror(states, name="state")
+        steps, (_, smoothed) = self._results("smoothed", y, data)
+        return steps.mirror(self._structure.states.decode(smoothed.argmax(1)), name="state")
 
     def viterbi(self, y: Any, **data: Any) -> tuple[Any, float]:
         """Return the most probable path and ``log P(path, y)``, summed over sequences.
@@ -151,10 +161,9 @@ class HMM:
         Among equally probable paths, the lowest-numbered last state wins, then the lowest state
         before it, and so on.
         """
-        engine = self._engine(y, data)
-        log_probability, path = engine.rows("path")
+        steps, (log_probability, path) = self._results("path", y, data)
         states = self._structure.states.decode(path)
-        return engine.dataset.data.mirror(states, name="state"), log_probability
+        return steps.mirror(states, name="state"), float(log_probability)
 
     def path_log_probability(self, path: Any, y: Any = None, **data: Any) -> float:
         """Return ``log P(path)``, or ``log P(path, y)`` if `y` is given.
@@ -255,16 +264,18 @@ class HMM:
         check_count("n_steps", n_steps)
         if data.get("known_states") is not None:
             raise ValueError("sample cannot heed known_states=; use sample_paths, with y missing")
-        structure = self._structure
-        steps = read(simulation.blank(n_steps), 0, **data)
-        dataset = simulation.unobserved(structure, steps, new_groups=new_groups)
-        lags = simulation.as_history(
-            structure, None if history is None else read(history, structure.emission.ndim).raw
-        )
-        lags = None if lags is None else np.repeat(lags, len(steps.starts), axis=0)
-        values = long_run.with_new_groups(self._values, dataset.inputs)
-        y, states = simulation.simulate(dataset, values, np.random.default_rng(random_seed), lags)
-        y, states = steps.in_given_order(y), steps.in_given_order(states)
+        structure, rng = self._structure, np.random.default_rng(random_seed)
+        if self._direct and not data and history is None and n_steps <= MAX_STEPS:
+            y, states = self._direct.sample(n_steps, rng)
+        else:
+            steps = read(simulation.blank(n_steps), 0, **data)
+            dataset = simulation.unobserved(structure, steps, new_groups=new_groups)
+            lags = simulation.as_history(
+                structure, None if history is None else read(history, structure.emission.ndim).raw
+            )
+            lags = None if lags is None else np.repeat(lags, len(steps.starts), axis=0)
+            values = long_run.with_new_groups(self._values, dataset.inputs)
+            y, states = map(steps.in_given_order, simulation.simulate(dataset, values, rng, lags))
         return self.emission.decode(y), structure.states.decode(states)
 
     def stream(self, *, random_seed: Any = None) -> Iterator[tuple[Any, Any]]:

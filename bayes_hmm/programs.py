@@ -39,8 +39,8 @@ class Program:
         inputs = [symbols[name] for name in self.names]
         self.kernel: Kernel | None
         try:
-            self._function: Callable = Kernel(inputs, outputs)
-            self.kernel = self._function
+            self.kernel = Kernel(inputs, outputs)
+            self._function: Callable = self.kernel.call
         except UnsupportedGraph:
             self._function, self.kernel = _with_pytensor(inputs, outputs), None
 

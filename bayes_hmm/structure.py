@@ -224,7 +224,7 @@ def located[T](method: Callable[[Any], T], data: Sequences) -> T:
 
 
 def check_count(name: str, count: Any, least: int = 1) -> None:
-    if not isinstance(count, int | np.integer) or count < least:
+    if not isinstance(count, (int, np.integer)) or count < least:
         raise ValueError(f"{name} must be a whole number, at least {least}, not {count!r}")
 
 

@@ -1,6 +1,7 @@
 """Work in pieces, on threads and on other processes gives the answers of one plain pass."""
 
 import pickle
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_hmm as bh
-from bayes_hmm import programs
+from bayes_hmm import parallel, programs
 from bayes_hmm.inference import engine
 from bayes_hmm.training import search
 from tests.cases import CAT, GAUSS, NUMERIC, Y3, A, B, P, Y, check_numeric, numeric_model
@@ -102,6 +103,21 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
         assert_array_equal(one, several)
 
 
+@pytest.mark.usefixtures("_default_threads")
+def test_threads_keep_the_order_of_results_and_of_errors():
+    def work(i):
+        time.sleep(0.002 * (i % 3))
+        if i > 20:
+            raise ValueError(i)
+        return i, parallel.threads()
+
+    bh.set_threads(3)
+    results = parallel.ordered_map(work, range(30))
+    assert [next(results) for _ in range(21)] == [(i, 1) for i in range(21)]
+    with pytest.raises(ValueError, match="21"):
+        next(results)
+
+
 def test_concurrent_calls_on_one_model():
     def work(seed):
         y, _ = GAUSS.sample(2000 + seed, random_seed=seed)
@@ -147,7 +163,7 @@ def test_new_data_and_new_numbers_compile_nothing():
         y, _ = hmm.sample(sum(lengths), lengths=lengths, random_seed=seed)
         every_result(hmm, y, {"lengths": lengths})
         bh.baum_welch(y, bh.Normal(), 2, n_starts=2, random_seed=seed, lengths=lengths)
-        return set(programs._programs), engine._forward.cache_info().misses
+        return set(programs._programs), engine.forward.cache_info().misses
 
     assert work(0, [50, 60]) == work(1, range(1, 60))
 

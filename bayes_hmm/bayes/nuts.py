@@ -82,7 +82,8 @@ def sample(target: Target, *, progressbar: Any, draws: int, chains: int, **optio
     size, program = target.space.size, target.program
     assert program.kernel is not None
     assert program.names[0] == THETA
-    arrays, _ = program.kernel.coerced([target.arrays[name] for name in program.names])
+    pairs = zip(program.names, program.kernel.dtypes, strict=True)
+    arrays = [np.asarray(target.arrays[name], dtype, "C") for name, dtype in pairs]
     words = [word for x in arrays for word in (x.ctypes.data, *x.shape)] + [0, 0, size]
 
     def start(seed: int) -> np.ndarray:

@@ -182,7 +182,8 @@ class Family:
 
     def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Further inputs of the density: those of a fixed size, and those with a row for each y."""
-        filler = np.nan_to_num(np.fmax.reduce(y)) if math.isnan(y[0]) else y[0]
+        if math.isnan(filler := y.item(0)):
+            filler = np.nan_to_num(np.fmax.reduce(y))
         return {"filler": np.array(filler, np.float64)}, {}
 
     # The distribution.

@@ -21,6 +21,15 @@ TWO_WAY = 1 << 23  # Beyond this, saving memory is worth a second forward pass.
 SPARSE = 1 << 25  # Cutting a chain with zeros costs a pass in logs, so is put off longer.
 TABLE_USES = 8  # Each piece reworks the lookup tables, so it is this many times their size.
 _VALUE = GRADIENT[:1]
+# For each result: what to compute, led by a number that is -inf for impossible data, and how.
+PASSES = {
+    "log_likelihood": (_VALUE, "scaled"),
+    "path": (("log_likelihood", "path"), "max"),
+    **{
+        name: (("possibility", name), "scaled")
+        for name in ("filtered", "log_filtered", "smoothed", "held_out", "increments")
+    },
+}
 BACKENDS = (None, "numba", "jax")
 
 type Results = dict[str, np.ndarray]
@@ -35,7 +44,7 @@ def runner(op: KernelOp, k: int, backend: str | None) -> Callable[..., list[np.n
         from bayes_hmm.core import jax
 
         return partial(jax.run, op)
-    return op.kernel(k)
+    return op.kernel(k).call
 
 
 def call(op: KernelOp, arrays: list, backend: str | None) -> list[np.ndarray]:
@@ -43,7 +52,7 @@ def call(op: KernelOp, arrays: list, backend: str | None) -> list[np.ndarray]:
 
 
 @cache
-def _forward(
+def forward(
     k: int, backend: str | None, wanted: tuple, form: Form, semiring: str, cut: bool, sparse: bool
 ) -> Callable[..., list[np.ndarray]]:
     shares_a_loop = backend != "jax" and k <= ONE_LOOP_STATES
@@ -56,15 +65,9 @@ def _zeros(k: int) -> np.ndarray:
 
 
 class Engine:
-    """One model's numbers on one data set.
+    """One model's numbers on one data set."""
 
-    `memo` is kept by a caller whose `values` never change, so that a table of symbols is worked
-    out only once.
-    """
-
-    def __init__(
-        self, dataset: Dataset, values: Arrays, backend: str | None = None, memo: Any = None
-    ) -> None:
+    def __init__(self, dataset: Dataset, values: Arrays, backend: str | None = None) -> None:
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}, but must be 'numba' or 'jax'")
         self.dataset, self.values, self.backend = dataset, values, backend
@@ -78,11 +81,7 @@ class Engine:
         if not moves_by_step:
             self._moves = structure.array(structure.transition, values, inputs)
         if dataset.rows is not None:
-            y, self._table = memo[0] if memo else (None, None)
-            if y is not dataset.y:
-                self._table = structure.log_emission_array(values, inputs.fixed, inputs.tables)
-                if memo is not None and not dataset.y.flags.writeable:  # Others never recur.
-                    memo[:] = [(dataset.y, self._table)]
+            self._table = structure.log_emission_array(values, inputs.fixed, inputs.tables)
 
     def _matrices(self, inputs: Inputs) -> np.ndarray:
         if self._moves is not None:
@@ -91,7 +90,7 @@ class Engine:
 
     def _kernel(self, wanted: tuple[str, ...], semiring: str, cut: bool) -> Callable:
         structure, form = self.structure, self.dataset.form
-        return _forward(structure.k, self.backend, wanted, form, semiring, cut, structure.sparse)
+        return forward(structure.k, self.backend, wanted, form, semiring, cut, structure.sparse)
 
     def _whole(self, wanted: tuple[str, ...], semiring: str = "scaled") -> list[np.ndarray]:
         """One pass over all the steps: the usual case, in which Python's share must stay small."""
@@ -209,8 +208,7 @@ class Engine:
 
     def rows(self, name: str, *, possible: bool = True) -> tuple[float, np.ndarray]:
         """A result with a row for each step, after the log probability if it is the path."""
-        semiring = "max" if name == "path" else "scaled"
-        wanted = "log_likelihood" if name == "path" else "possibility", name
+        wanted, semiring = PASSES[name]
         if self._fits_one_piece:
             value, found = self._whole(wanted, semiring)
             total = _checked(value)

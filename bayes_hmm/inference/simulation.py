@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import xlogy
 
 from bayes_hmm.core.ops import Form, WalkBack
 from bayes_hmm.data import Raw, Sequences
@@ -70,15 +71,17 @@ def draw_states(
     return states
 
 
-@np.errstate(divide="ignore")
 def _draw_block(
     chain: Chain, starts: np.ndarray, n_steps: int, rng: np.random.Generator
 ) -> np.ndarray:
     k = chain.moves.shape[-1]
     scores, zeros = gumbel(rng, (n_steps, k)), np.zeros(k)
-    scores[::-1][starts if len(starts) > 1 else slice(1)] += np.log(chain.initial)
+    first = xlogy(1.0, chain.initial)  # A log that takes zero quietly.
+    if first.ndim == 2:
+        scores[::-1][starts] += first
+        first = zeros
     # Only the ends of the reversed sequences matter to the walk, and they are these starts.
-    arrays = [zeros, chain.moves.mT, scores, n_steps - starts, zeros, zeros]
+    arrays = [zeros, chain.moves.mT, scores, n_steps - starts, zeros, first]
     if chain.rows is not None:
         arrays.append(np.roll(chain.rows[::-1], 1))
     return _walk(k, chain.rows is not None)(*arrays)[0][::-1].copy()
@@ -86,7 +89,7 @@ def _draw_block(
 
 @cache
 def _walk(k: int, varies: bool) -> Callable[..., list[np.ndarray]]:
-    return WalkBack(Form("k", "akk" if varies else "kk")).kernel(k)
+    return WalkBack(Form("k", "akk" if varies else "kk")).kernel(k).call
 
 
 def draw_observations(

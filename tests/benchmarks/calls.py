@@ -10,7 +10,6 @@ from tests.benchmarks.timing import header, installed, row, seconds
 
 JOBS = ("log_likelihood", "smooth", "viterbi", "Baum-Welch")
 STATES = (2, 3, 5, 8, 16, 32, 64, 256)
-SOME = ("Categorical 4", "Normal", "Poisson", "MvNormal")
 LETTERS = {"hmmlearn": "h", "hmmlearn_log": "l", "dynamax": "d"}
 
 
@@ -37,7 +36,8 @@ def cost(job, function, case, warm_up=False):
     """Seconds for a call; for Baum-Welch, for each iteration after the first."""
     if job != "Baum-Welch":
         return seconds(function)
-    more = 20 if len(case.y) * case.hmm.n_states < 10**5 else 2
+    cells = len(case.y) * case.hmm.n_states
+    more = 20 if cells < 10**5 else 5 if cells < 10**6 else 2
     if warm_up:  # Later iterations may reach tiny probabilities, and so compile more kernels.
         function(1 + more)
     return (seconds(partial(function, 1 + more)) - seconds(partial(function, 1))) / more
@@ -86,27 +86,25 @@ def steps_for(family, k):
 
 def long():
     grid = [(family, k, steps_for(family, k)) for family in cases.FAMILIES for k in STATES]
-    # At 256 states the family hardly matters, and the peers take a minute for each.
-    grid = [x for x in grid if x[1] < 256 or x[0] in ("Categorical 5000", "Normal")]
-    table([*grid, ("Categorical 4", 2, 10**4), ("Normal", 2, 10**4), ("Multinomial", 3, 10**4)])
+    # At the shortest length, fixed costs count the most.
+    grid += [(family, k, 10**4) for family in cases.FAMILIES for k in (2, 8)]
+    table([*dict.fromkeys(grid), ("Multinomial", 3, 10**4)])
 
 
 def ragged():
-    table([(family, k, 50_000, "dense", True) for family in SOME for k in (3, 16)])
+    table([(family, k, 50_000, "dense", True) for family in cases.FAMILIES for k in (3, 16)])
 
 
 def sparse():
     shapes = [(k, 10**4, moves) for moves in ("banded", "left-to-right") for k in (5, 16, 64)]
-    table([(family, *shape) for family in ("Categorical 4", "Normal") for shape in shapes])
+    families = ("Categorical 4", "Normal", "Poisson", "MvNormal")
+    table([(family, *shape) for family in families for shape in shapes])
 
 
 def short():
-    table([(family, k, 100) for family in SOME for k in (2, 8, 64)], (*JOBS, "sample"))
+    table([(family, k, 100) for family in cases.FAMILIES for k in (2, 8, 64)], (*JOBS, "sample"))
     print()
-    table(
-        [(family, k, 10_000) for family in ("Categorical 4", "Normal") for k in (2, 256)],
-        ("sample",),
-    )
+    table([(family, k, 10_000) for family in cases.FAMILIES for k in (2, 256)], ("sample",))
 
 
 def iteration():

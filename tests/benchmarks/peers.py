@@ -90,6 +90,8 @@ def hmmlearn_log(case):
 def dynamax(case):
     """Its model classes, jitted, with the data on the device. Ragged data is padded and masked."""
     import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # This halves its short calls.
     import jax.numpy as jnp
     from dynamax import hidden_markov_model as dx
 
@@ -135,11 +137,16 @@ def dynamax(case):
                 initial, transition, density if case.lengths is None else density * seen[:, None]
             )
 
-        many = jax.vmap(one, (None, 0, 0))
-        compiled = jax.jit(
-            many if len(y) > 1 else lambda params, y, seen: one(params, y[0], seen[0])
-        )
-        return lambda: compiled(params, y, seen).block_until_ready()
+        def call(leaves, y, seen=None):
+            given = jax.tree.unflatten(tree, leaves)
+            if seen is None:
+                return one(given, y[0], None)
+            return jax.vmap(one, (None, 0, 0))(given, y, seen)
+
+        # A flat list of arrays is the quickest to hand over.
+        (leaves, tree), compiled = jax.tree.flatten(params), jax.jit(call)
+        arguments = (leaves, y) if case.lengths is None else (leaves, y, seen)
+        return lambda: compiled(*arguments).block_until_ready()
 
     @jax.jit
     def iterate(params, y):

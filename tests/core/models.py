@@ -51,7 +51,7 @@ class Model(NamedTuple):
 
 
 def run_kernel(op, *arrays):
-    return op.kernel(arrays[0].shape[-1])(*arrays)
+    return op.kernel(arrays[0].shape[-1]).call(*arrays)
 
 
 def one_sequence(initial, transition, log_emission):

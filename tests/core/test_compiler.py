@@ -35,6 +35,30 @@ def test_kernel_equals_the_plain_scan(k, form):
             assert_allclose(result, expected[name], rtol=1e-11, err_msg=f"{semiring} {name}")
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (3, 3), (6, 6), (7, 1), (9, 1), (70, 1), (129, 1)])
+def test_argmax_takes_the_first_of_the_greatest(shape):
+    x, rng = pt.tensor(shape=shape), np.random.default_rng(0)
+    argmax = Kernel([x], [x.argmax(0)]).call
+    for spread in (1, 3, 1000):
+        for values in rng.integers(spread, size=(30, *shape)) + rng.choice([0, -np.inf], shape):
+            assert_allclose(argmax(values)[0], values.argmax(0))
+    # The result is used as an index, so even nonsense must leave it in range.
+    for values in rng.choice([np.nan, np.inf, -np.inf, 0], (50, *shape)):
+        assert set(argmax(values)[0]) <= set(range(shape[0]))
+
+
+def test_a_kernel_checks_its_inputs_shapes():
+    x = pt.tensor(shape=(None, 2))
+    for wrong in (np.ones(2), np.ones((2, 3))):
+        with pytest.raises(ValueError, match="needs"):
+            Kernel([x], [x.sum()]).call(wrong)
+
+
+def test_a_scan_leaves_the_rounding_mode_as_it_was():
+    random_model(np.random.default_rng(0), FORMS[0], 3, [5]).results(run_kernel, GRADIENT)
+    assert (np.array([1e-300]) * 1e-20).all()
+
+
 def whole_range():
     """Floats of every exponent and sign, and dense samples where the functions change form."""
     rng = np.random.default_rng(0)
@@ -51,7 +75,7 @@ def whole_range():
 @pytest.mark.parametrize("name", ["exp", "log", "log1p"])
 def test_vectorised_functions_match_numpy(name):
     x, values = pt.vector(), whole_range()
-    (result,) = Kernel([x], [getattr(pt, name)(x)])(values)
+    (result,) = Kernel([x], [getattr(pt, name)(x)]).call(values)
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(values)
     flushed = 4.5e-308 if name == "exp" else 0
@@ -69,6 +93,6 @@ from bayes_hmm.core.compiler import Kernel
 x = pt.vector()
 with install_recorder("numba:compile") as compiles:
     kernel = Kernel([x], [(2 * x).sum()])
-assert kernel([1, 2]) == [6] and not compiles.buffer
+assert kernel.call([1, 2]) == [6] and not compiles.buffer
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -45,6 +45,15 @@ def test_against_enumeration(form, data):
     check_against_enumeration(run_kernel, data.draw(models(form, 3)), groups)
 
 
+@quick
+@given(model=models(FORMS[0], 3))
+def test_upper_bound_beside_the_first_pass(model):
+    def run(op, *arrays):
+        return run_kernel(Forward(op.wanted, op.form, sparse=True), *arrays)
+
+    check_against_enumeration(run, model, [GRADIENT[:1], GRADIENT])
+
+
 @pytest.mark.parametrize("wanted", [("grad_transition",), ("held_out", *EVERYTHING)], ids="-".join)
 @quick
 @given(model=models(FORMS[0], 2))

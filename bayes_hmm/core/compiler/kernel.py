@@ -3,9 +3,8 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache
 from hashlib import sha256
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,6 @@ from bayes_hmm.core.compiler.native import Closure, last_error
 from bayes_hmm.core.compiler.tensor import Buffer
 
 _NAME = "KERNEL"
-_SHAPES_KEPT = 1024
-_shape = attrgetter("shape")
 LOCK = threading.RLock()
 
 # Once glibc has freed one block of this size, it keeps smaller ones for reuse instead of handing
@@ -33,6 +30,7 @@ class Kernel:
 
     Axes that are static in the inputs' types are compiled in; the others may change from call
     to call. The caller makes sure that those agree with each other and that indices are in range.
+    `call` takes the inputs as arrays, and returns a list of the outputs.
     """
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
@@ -68,41 +66,50 @@ class Kernel:
                 if not (isinstance(result, Buffer) and result.pointer == pointer):
                     Buffer(code, result.shape, variable.type.dtype, pointer).assign(result)
             layout = tuple((x.type.dtype, x.type.ndim) for x in (*inputs, *outputs))
-            self._run, address = _compile(code.text(_NAME), layout)
+            run, address = _compile(code.text(_NAME), layout)
+        self.dtypes = [x.type.dtype for x in inputs]
         self.closure = Closure(address, code.imports[1:])
-        self._dtypes = [np.dtype(x.type.dtype) for x in inputs]
-        self._orders: list[Any] = ["C"] * len(inputs)
-        self._result_dtypes = [np.dtype(x.type.dtype) for x in outputs]
-        # Remembered, because on a short sequence the checks would take longer than the kernel.
-        self._result_shapes = lru_cache(_SHAPES_KEPT)(
-            partial(
-                _result_shapes,
-                [x.type.shape for x in inputs],
-                [[origins.get(size, size) for size in result.shape] for result in results],
-            )
-        )
-
-    def coerced(self, values: Sequence[Any]) -> tuple[list[np.ndarray], list[tuple[int, ...]]]:
-        """The inputs as the code assumes them to be, and the shapes of the results."""
-        arrays: list[np.ndarray] = [*map(np.asarray, values, self._dtypes, self._orders)]
-        return arrays, self._result_shapes(*map(_shape, arrays))
-
-    def __call__(self, *values: Any) -> list[np.ndarray]:
-        arrays, shapes = self.coerced(values)
-        results: list[np.ndarray] = [*map(np.empty, shapes, self._result_dtypes)]
-        if self._run(self.closure.address, *arrays, *results):
-            raise last_error()
-        return results
+        shapes = [[origins.get(size, size) for size in result.shape] for result in results]
+        self.call = _caller(run, self.closure, inputs, outputs, shapes)
 
 
-def _result_shapes(expected: list[tuple], results: list[list], *given: tuple) -> list[tuple]:
-    """Check the inputs' shapes. A result's size is a number, or an input's number and axis."""
-    for shape, static in zip(given, expected, strict=True):
-        if len(shape) != len(static) or any(
-            b not in (a, None) for a, b in zip(shape, static, strict=True)
-        ):
-            raise ValueError(f"an input has shape {shape}, but needs {static}")
-    return [tuple(given[n[0]][n[1]] if type(n) is tuple else n for n in x) for x in results]
+def _caller(
+    run: Callable,
+    closure: Closure,
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    shapes: list[list],
+) -> Callable[..., list[np.ndarray]]:
+    """Write out the function that checks the inputs, makes room for the outputs and calls `run`.
+
+    On a short sequence, loops over the arrays would take longer than the kernel. A size in
+    `shapes` is a number, or else an input's number and axis.
+    """
+    names: dict[str, Any] = {"asarray": np.asarray, "empty": np.empty, "run": run}
+    names |= {"closure": closure, "last_error": last_error, "wrong_shape": _wrong_shape}
+    names |= {f"{x.type.dtype}_": np.dtype(x.type.dtype) for x in (*inputs, *outputs)}
+    given, made = [f"a{i}" for i in range(len(inputs))], [f"r{i}" for i in range(len(outputs))]
+    lines = [f"def call({', '.join(given)}):"]
+    for name, x in zip(given, inputs, strict=True):
+        tests = [
+            f"{name}.shape[{axis}] != {n}" for axis, n in enumerate(x.type.shape) if n is not None
+        ]
+        wrong = " or ".join([f"{name}.ndim != {x.type.ndim}", *tests])
+        lines.append(f"{name} = asarray({name}, {x.type.dtype}_, 'C')")
+        lines.append(f"if {wrong}: raise wrong_shape({name}, {x.type.shape})")
+    for name, x, shape in zip(made, outputs, shapes, strict=True):
+        sizes = "".join(f"a{n[0]}.shape[{n[1]}], " if type(n) is tuple else f"{n}, " for n in shape)
+        lines.append(f"{name} = empty(({sizes}), {x.type.dtype}_)")
+    lines += [
+        f"if run(closure.address, {', '.join(given + made)}): raise last_error()",
+        f"return [{', '.join(made)}]",
+    ]
+    exec("\n    ".join(lines), names)
+    return names["call"]
+
+
+def _wrong_shape(array: np.ndarray, shape: tuple) -> ValueError:
+    return ValueError(f"an input has shape {array.shape}, but needs {shape}")
 
 
 def call_closure(context: Any, builder: Any, closure: Any, types: Any, arrays: Any) -> Any:
@@ -165,5 +172,5 @@ def _compile(text: str, layout: tuple[tuple[str, int], ...]) -> tuple[Callable, 
         _nrt=False,  # The caller keeps the arrays alive, so Numba need not count references.
     )(function)
     (compiled,) = dispatcher.overloads.values()
-    # The entry point skips Numba's check of the types, which `Kernel.coerced` has made.
+    # The entry point skips Numba's check of the types, which `Kernel.call` has made.
     return compiled.entry_point, compiled.library.get_pointer_to_function(name)

@@ -27,7 +27,7 @@ type CoreOp = Forward | UpperBound | WalkBack
 
 
 def run(op: CoreOp, *arrays: Any, schedule: str | None = None) -> list[np.ndarray]:
-    """Compute ``op.kernel(k)(*arrays)`` on JAX's default device, compiling once for each shape."""
+    """Do what the op's kernel does, on JAX's default device, compiling once for each shape."""
     dtypes = [dtype for dtype, _ in op.layouts()[0].values()]
     inputs = [np.asarray(x, dtype) for x, dtype in zip(arrays, dtypes, strict=True)]
     with jax.enable_x64(True):
