@@ -99,7 +99,8 @@ class Categorical(Family):
         labels = self.labels
         codes = labels.encode(raw.values)
         if labels.count > len(codes):  # Most of a full table would go unused.
-            return table_of(labels.count)[np.append(codes, labels.count)], np.arange(len(codes))
+            y = np.append(np.where(codes < labels.count, codes, np.nan), np.nan)
+            return y, np.arange(len(codes))
         return table_of(labels.count), codes
 
     def decode(self, y: np.ndarray) -> np.ndarray:

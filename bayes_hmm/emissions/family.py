@@ -4,7 +4,6 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Any, ClassVar, Protocol, Self
 
 import cloudpickle
@@ -338,12 +337,10 @@ def sampler(inputs: list[TensorVariable], drawn: TensorVariable) -> Callable:
     return draw
 
 
-@lru_cache(8)
 def table_of(count: int) -> np.ndarray:
-    """The numbers below `count`, and a gap. It is shared, so its densities can be kept."""
+    """The numbers below `count`, and a gap."""
     table = np.arange(count + 1.0)
     table[-1] = np.nan
-    table.flags.writeable = False
     return table
 
 

@@ -5,7 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from bayes_hmm.core.ops import Form
-from bayes_hmm.data import Sequences
+from bayes_hmm.data import Raw, Sequences
+from bayes_hmm.emissions import Categorical
+from bayes_hmm.emissions.family import table_of
 from bayes_hmm.inference import engine
 from bayes_hmm.inference.simulation import Chain, draw_states
 from bayes_hmm.parameters.parameter import Inputs
@@ -26,7 +28,6 @@ class Direct:
         self.structure, self.values = structure, values
         self._zeros = np.zeros(structure.k)
         self._programs: dict[tuple, Program] = {}
-        self._table: tuple = None, None
 
     @cached_property
     def _chain(self) -> Chain:
@@ -47,17 +48,25 @@ class Direct:
             self._programs[key] = program
         return program({**self.values, **fixed, **long})[0]
 
+    @cached_property
+    def _by_symbol(self) -> np.ndarray:
+        return self._densities(table_of(self.structure.emission.labels.count))
+
+    def _read(self, raw: Raw) -> tuple[np.ndarray, np.ndarray | None]:
+        """Log densities for each step, or a table of them and each step's row in it."""
+        family = self.structure.emission
+        if type(family) is not Categorical:
+            y, rows = family.encode(raw)
+            return self._densities(y), rows
+        table, codes = self._by_symbol, family.labels.encode(raw.values)
+        return (table, codes) if len(table) < len(codes) else (table.take(codes, 0), None)
+
     def results(self, data: Sequences, name: str) -> list[np.ndarray] | None:
         """The results that `engine.PASSES` lists, or None to leave the work to an `Engine`."""
         structure, (initial, moves, _), zeros = self.structure, self._chain, self._zeros
         if len(data.raw.values) * structure.k > engine.CACHED:
             return None
-        y, rows = located(structure.emission.encode, data)
-        known, densities = self._table
-        if y is not known:
-            densities = self._densities(y)
-            if rows is not None and not y.flags.writeable:  # The alphabet, which will come again.
-                self._table = y, densities
+        densities, rows = located(self._read, data)
         wanted, semiring = engine.PASSES[name]
         form, tail = (_FORMS[0], ()) if rows is None else (_FORMS[1], (rows,))
         run = engine.forward(structure.k, None, wanted, form, semiring, False, structure.sparse)

@@ -63,13 +63,14 @@ def sampling():
     libraries = interpreters()
     header("K", "T", "Library", "seconds", "least ESS", "ESS/s", "ours over theirs")
     with TemporaryDirectory() as folder:
-        for k, n_steps in [(3, 2000), (2, 5000)]:
+        for k, n_steps in [(3, 2000), (2, 5000), (5, 2000), (4, 10_000)]:
             path, rates, means = saved(folder, k, n_steps), {}, {}
             for name, python in libraries.items():
                 if name in ("stan", "pymc_extras") and k != 3:
                     continue  # They take long, and are far behind NumPyro.
                 repeats = 2 if name in ("bayes_hmm", "numpyro") else 1  # The others compile first.
-                took = json.loads(script(python, SCRIPTS / "fit.py", name, path, k, repeats)[1])[-1]
+                way = name.replace("numpyro", "numpyro_by_chain")
+                took = json.loads(script(python, SCRIPTS / "fit.py", way, path, k, repeats)[1])[-1]
                 draws = np.load(path.with_name("draws.npz"))
                 ess = min(array_stats.ess(x, 0, 1).min() for x in draws.values())
                 rates[name], means[name] = ess / took, draws["mu"].mean((0, 1))
@@ -88,7 +89,7 @@ def sampling():
 
 def scripts():
     """Whole scripts, T = 2,000 and K = 3: first with nothing compiled, then with a warm cache."""
-    libraries = {name: x for name, x in interpreters().items() if name != "pymc_extras"}
+    libraries = interpreters()
     header("Script", "empty cache, s", "warm cache, s")
     with TemporaryDirectory() as folder:
         path = saved(folder, 3, 2000)
