@@ -181,6 +181,55 @@ def test_a_fall_is_not_convergence():
     assert result.log_likelihood == pytest.approx(result.hmm.log_likelihood(Y))
 
 
+@pytest.mark.parametrize(
+    ("y", "family"),
+    [
+        (np.column_stack([Y, Y[::-1], Y + Y[::-1]]), bh.MvNormal()),
+        (Y + 1e9, bh.Normal(bh.Regression(lags=2))),
+        (np.round(1e8 + 1e4 * Y), bh.Poisson()),
+    ],
+    ids=["collinear", "offset", "large counts"],
+)
+def test_rounding_is_not_a_fall(y, family):
+    for seed in range(3):
+        with warnings.catch_warnings(action="ignore", category=bh.FitWarning):
+            result = fit(y, family, 2, random_seed=seed)
+        assert result.converged
+        assert result.log_likelihood == pytest.approx(result.hmm.log_likelihood(y))
+
+
+def test_an_estimate_that_is_returned_is_refused():
+    class Returning(bh.Normal):
+        def estimate(self, y, weights, update):
+            return {"mu": y @ weights / weights.sum(0)}
+
+    with pytest.raises(TypeError, match="must pass each to update"):
+        fit(Y, Returning(), 2)
+
+
+def test_start_keeps_a_shared_covariance(tmp_path):
+    y = np.column_stack([Y, Y[::-1]])
+    first = fit(y, bh.MvNormal(covariance="shared"), 2)
+    first.hmm.save(tmp_path / "model.json")
+    again = fit(y, start=bh.load(tmp_path / "model.json"))
+    assert again.n_parameters == first.n_parameters
+    assert again.log_likelihood == pytest.approx(first.log_likelihood)
+    assert fit(y, bh.MvNormal(), start=first.hmm).n_parameters == first.n_parameters + 3
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_a_rate_that_collapses_onto_zeros_is_reported(unit):
+    y = np.where(Z, abs(Y), 0) * unit
+    with pytest.warns(bh.FitWarning, match="state 0 has collapsed"):
+        fit(y, start=bh.HMM(P, A, bh.Exponential([10 / unit, 0.2 / unit])))
+
+
+def test_big_endian_symbols():
+    swapped = (SYMBOLS + 5).astype(">i4")
+    result = fit(swapped, bh.Categorical(), 2)
+    assert result.hmm.log_likelihood(swapped) == result.hmm.log_likelihood(SYMBOLS + 5)
+
+
 def test_iteration_cap():
     result = fit(Y, bh.Normal(), 2, max_iterations=1)
     assert (result.converged, result.reason, result.n_iterations) == (False, "iteration limit", 1)

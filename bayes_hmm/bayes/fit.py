@@ -30,6 +30,7 @@ from bayes_hmm.training.steps import Trainer, Values
 
 _CAREFUL = 0.98
 _DRAWS, _MORE_DRAWS = 1000, 3000
+_SHORT_TUNE, _AMPLE = 200, 50  # The second is in observations for each parameter.
 
 
 def build_model(
@@ -89,7 +90,10 @@ def fit(
     draws : int, optional
         For each chain. By default 1,000, and 3,000 in a second run if the checks find that R-hat
         or the effective sample size falls a little short.
-    tune, chains, cores, random_seed, progressbar, compute_convergence_checks
+    tune : int, optional
+        By default the sampler's own. It is 200 for a first run with 50 or more observations for
+        each parameter, since the chains start at the mode and already know its curvature.
+    chains, cores, random_seed, progressbar, compute_convergence_checks
         As for `pymc.sample`.
     target_accept : float, optional
         By default 0.8, and 0.98 in a second run if the first one diverges.
@@ -140,7 +144,11 @@ def fit(
         idata["posterior"] = trace.posterior_group(dataset, values, sampled)
         return Posterior._of(dataset, idata, model)
 
+    ample = target.dense and dataset.n_observed >= _AMPLE * target.space.size
+    if tune is None and ample and not (grouped or through_pymc):
+        options["tune"] = _SHORT_TUNE
     posterior = sample()
+    options["tune"] = tune
     if target_accept is None and checks.divergences(posterior.idata):
         settings["target_accept"] = _CAREFUL
         posterior = sample()

@@ -48,6 +48,7 @@ def fingerprints(dataset: Dataset, models: Sequence[Arrays]) -> np.ndarray:
     if not dataset.whole:  # Otherwise the parameters have a row for every step.
         long = {name: x[kept] for name, x in long.items() if len(x) == len(long[OBSERVED])}
         kept = np.arange(len(kept))
+    models = list(models)
     evaluate = structure.log_emission_program(models[0], inputs.fixed, long)
     arrays = {**inputs.fixed, **long}
     density = np.array([evaluate({**arrays, **values})[0][kept] for values in models])
@@ -153,7 +154,7 @@ def _align_components(structure: Structure, draws: dict[str, np.ndarray]) -> Non
 def _unwrapped(angles: np.ndarray) -> np.ndarray:
     """Within half a turn of the circular mean, so that summaries make sense."""
     centre = np.angle(np.exp(1j * angles).mean(0))
-    return centre + (angles - centre + np.pi) % (2 * np.pi) - np.pi
+    return centre + Angle.wrapped(angles - centre)
 
 
 def relabelled(dataset: Dataset, stored: Arrays) -> dict[str, np.ndarray]:

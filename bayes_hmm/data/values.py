@@ -44,7 +44,10 @@ class BadValue(ValueError):
 
 
 def chunks(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    return ((start, values[start : start + _CHUNK]) for start in range(0, len(values), _CHUNK))
+    """Each part and where it starts, in this machine's byte order, which pandas needs."""
+    dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder()
+    for start in range(0, len(values), _CHUNK):
+        yield start, values[start : start + _CHUNK].astype(dtype, copy=False)
 
 
 def refuse(values: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray], problem: str) -> None:

@@ -286,7 +286,7 @@ class Multinomial(RowFamily):
 
 def _log_ways(y: np.ndarray, rest: dict[str, np.ndarray]) -> np.ndarray:
     """The log multinomial coefficient of each row. Small factorials come from a table."""
-    most = extent(y)[1] * y.shape[1] + sum(x.max() for x in rest.values())
+    most = float(extent(y)[1]) * y.shape[1] + sum(float(x.max()) for x in rest.values())
     table = {"table": gammaln(np.arange(1, most + 2))} if most < y.size else {}
 
     def build(s: Symbols) -> list[TensorVariable]:

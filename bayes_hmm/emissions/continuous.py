@@ -15,6 +15,7 @@ from bayes_hmm.parameters.domains import (
     Location,
     Positive,
     Probability,
+    Rate,
     Scale,
     Shape,
 )
@@ -66,15 +67,12 @@ class Exponential(_Skewed):
     """Waiting times with rate `lam`."""
 
     distribution = pm.Exponential
-    parameters = {"lam": Positive()}
+    parameters = {"lam": Rate()}
     support = support.NON_NEGATIVE
     takes_tensors = True
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
-        xp, waited, total = namespace(y), weighted_sum(y, weights), totals(weights)
-        mean = waited.sum() / total.sum()
-        least = 1e-12 * xp.where(mean > 0, mean, 1.0)  # Bounds the rate of a state of zeros.
-        update("lam", waited + least * total, total, xp.reciprocal)
+        update("lam", weighted_sum(y, weights), totals(weights), namespace(y).reciprocal)
 
 
 class Gamma(_Skewed):

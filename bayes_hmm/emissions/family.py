@@ -87,7 +87,8 @@ class Family:
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
         """Maximise the weighted log density in closed form. Without this, it is done numerically.
 
-        `y` has no gaps, and `weights` has one row for each observation.
+        `y` has no gaps. `weights` is (observations, states), with a third axis in a mixture. Call
+        `update` for each parameter.
         """
         raise NotImplementedError
 
@@ -271,7 +272,12 @@ class Family:
             kept = slice(-1) if seen[:-1].all() and not seen[-1] else seen
             y, weights = y[kept], weights[kept]
         with np.errstate(divide="ignore", invalid="ignore"):
-            (self.guess if rough else self.estimate)(np.asarray(y, np.float64), weights, update)
+            method: Callable = self.guess if rough else self.estimate
+            if isinstance(method(np.asarray(y, np.float64), weights, update), Mapping):
+                raise TypeError(
+                    f"{type(self).__name__}.estimate returned its estimates, but must pass each "
+                    "to update(name, top, bottom)"
+                )
 
     def located(self, y: np.ndarray) -> np.ndarray:
         """The observations on the scale of the family's location and scale parameters."""

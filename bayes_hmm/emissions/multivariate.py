@@ -46,28 +46,33 @@ class MvNormal(RowFamily):
         sigma: Any = None,
         columns: Any = None,
     ) -> None:
-        if covariance == "shared":
-            covariance, cov = "full", Shared(cov) if cov is None or is_prior(cov) else cov
+        if covariance == "shared" and (cov is None or is_prior(cov)):
+            cov = Shared(cov)
+        elif covariance in (None, "full") and isinstance(cov, Shared):
+            covariance = "shared"
         if covariance is None and sigma is None:
             covariance = "full"
         elif covariance is None:
             per_state = isinstance(sigma, list | tuple | np.ndarray) and np.ndim(sigma) == 1
             covariance = "spherical" if per_state else "diagonal"
-        if covariance not in ("full", "diagonal", "spherical"):
+        if covariance not in ("full", "shared", "diagonal", "spherical"):
             raise ValueError(
                 f"covariance is {covariance!r}, but must be 'full', 'diagonal', 'spherical' "
                 "or 'shared'"
             )
-        if (sigma if covariance == "full" else cov) is not None:
+        self.covariance = covariance
+        full = self._full
+        if (sigma if full else cov) is not None:
             raise ValueError(
                 "Give cov= for a full covariance, and sigma= for a diagonal or spherical one"
             )
-        self.covariance = covariance
-        spread = {"cov": CovarianceMatrix()} if covariance == "full" else {"sigma": Scale()}
+        spread = {"cov": CovarianceMatrix()} if full else {"sigma": Scale()}
         self.parameters = {"mu": Location(), **spread}
-        super().__init__(
-            columns, mu=mu, **({"cov": cov} if covariance == "full" else {"sigma": sigma})
-        )
+        super().__init__(columns, mu=mu, **({"cov": cov} if full else {"sigma": sigma}))
+
+    @property
+    def _full(self) -> bool:
+        return self.covariance in ("full", "shared")
 
     def _has_columns(self, spec: Any) -> bool:
         return self.covariance != "spherical" or spec is self.mu
@@ -75,20 +80,20 @@ class MvNormal(RowFamily):
     @property
     def cov(self) -> Any:
         """The covariance matrices, whatever their form."""
-        if self.covariance == "full":
+        if self._full:
             return self._specs["cov"]
         if not isinstance(self.sigma, np.ndarray):
             return None
         return self._sd({"sigma": self.sigma})[..., None] ** 2 * np.eye(self.width)
 
     def _sd(self, p: Any) -> Any:
-        if self.covariance == "full":
+        if self._full:
             return np.sqrt(np.diagonal(p["cov"], axis1=-2, axis2=-1))
         return p["sigma"][..., None] if self.covariance == "spherical" else p["sigma"]
 
     @property
     def key(self) -> Key:
-        return type(self), self.covariance
+        return type(self), self._full or self.covariance
 
     def options(self) -> dict[str, Any]:
         return {"covariance": self.covariance, **super().options()}
@@ -100,7 +105,10 @@ class MvNormal(RowFamily):
             "cov": (row, column),
             "sigma": (row,) * (self.covariance == "diagonal"),
         }
-        return {name: slot._replace(axes=axes[name]) for name, slot in super().slots().items()}
+        slots = {name: slot._replace(axes=axes[name]) for name, slot in super().slots().items()}
+        if self.covariance == "shared":
+            slots["cov"] = slots["cov"]._replace(shared=True)
+        return slots
 
     def prepare(self, y: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         if self.exact_on(y):
@@ -111,7 +119,7 @@ class MvNormal(RowFamily):
         return {"patterns": padded}, {"pattern": rows.astype(np.uint32)}
 
     def exact_on(self, y: np.ndarray) -> bool:
-        if self.covariance != "full" or not has_gaps(y):
+        if not self._full or not has_gaps(y):
             return True
         missing = np.isnan(y)
         return bool((missing == missing[:, :1]).all())
@@ -121,7 +129,7 @@ class MvNormal(RowFamily):
     ) -> TensorVariable:
         y, mu = self.across_states(y, batch), self.states_last(p["mu"], batch)
         seen = ~pt.isnan(y)
-        if self.covariance != "full":
+        if not self._full:
             density = pm.logp(
                 pm.Normal.dist(mu, self.states_last(self._sd(p), batch)), pt.switch(seen, y, 0.0)
             )
@@ -152,14 +160,14 @@ class MvNormal(RowFamily):
 
     def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         noise = rng.standard_normal((len(states), self.width))
-        if self.covariance != "full":
+        if not self._full:
             return in_state(p["mu"], states) + in_state(self._sd(p), states) * noise
         roots = np.linalg.cholesky(p["cov"][0])
         columns = [np.einsum("ij,ij->i", roots[:, d][states], noise) for d in range(self.width)]
         return in_state(p["mu"], states) + np.column_stack(columns)
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
-        xp, full, batch = namespace(y), self.covariance == "full", weights.ndim - 1
+        xp, full, batch = namespace(y), self._full, weights.ndim - 1
         gaps = xp.isnan(y) if xp is pt or has_gaps(y) else None
         # A full covariance is only traced if its rows are whole, or else have no weight.
         if gaps is None or (full and xp is pt):
@@ -191,7 +199,7 @@ class MvNormal(RowFamily):
         """A mean that is shared or partly known is coupled to the covariance."""
         if isinstance(self.mu, np.ndarray):
             gaps = np.isnan(np.atleast_1d(self.mu))
-            return self.covariance != "full" or bool((gaps == gaps[..., :1]).all())
+            return not self._full or bool((gaps == gaps[..., :1]).all())
         return self.mu is None
 
     def guess(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
@@ -203,7 +211,7 @@ class MvNormal(RowFamily):
         _, sd, grain = found.pop("sigma")
         if self.covariance == "spherical":
             sd, grain = np.sqrt(np.mean(sd**2)), grain.min()
-        full = self.covariance == "full"
+        full = self._full
         return found | {
             "cov" if full else "sigma": Typical(np.diag(sd**2) if full else sd, sd, grain)
         }

@@ -13,6 +13,7 @@ from bayes_hmm.data import Raw, Sequences, read
 from bayes_hmm.inference import simulation
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
+from bayes_hmm.parameters.domains import Angle
 from bayes_hmm.parameters.parameter import Inputs, Parameter
 from bayes_hmm.parameters.regression import LAGS, Linear
 from bayes_hmm.programs import Arrays
@@ -98,7 +99,7 @@ def forecast(
         for at in structure.emission.angles():
             angles = drawn[:, i][..., *at].astype(np.float64)
             mean[..., *at] = centre = np.angle(np.exp(1j * angles).mean(0))
-            drawn[:, i][..., *at] = centre + (angles - centre + np.pi) % (2 * np.pi) - np.pi
+            drawn[:, i][..., *at] = centre + Angle.wrapped(angles - centre)
         if data.index:
             law, mean = _labelled(structure, law, mean)
         results.append(Forecast(law, mean, drawn[:, i], labels[:, i]))

@@ -38,7 +38,8 @@ class Covariance(Variable):
         for index in np.ndindex(self.shape[:-2]):
             matrix = known[index]
             with np.errstate(all="ignore"):
-                unit_free = matrix / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
+                sd = np.sqrt(matrix.diagonal())
+                unit_free = matrix / np.outer(sd, sd)
             if not np.isfinite(unit_free).all() or (matrix.diagonal() <= 0).any():
                 raise ValueError(f"{self.entry(index)} must have a positive diagonal")
             if not np.allclose(unit_free, unit_free.T, rtol=0, atol=1e-6):

@@ -136,6 +136,10 @@ class Concentration(Positive):
     """A positive number that grows without limit as a state narrows; held below a ceiling."""
 
 
+class Rate(Positive):
+    """One over a time, in the data's units. Estimates are held below a ceiling, relative to it."""
+
+
 class Shape(Positive):
     """A positive number at whose infinity the family becomes a simpler one.
 
@@ -214,3 +218,4 @@ class Slot(NamedTuple):
     domain: Domain
     spec: Any
     axes: tuple[Axis, ...] = ()  # After the state axis.
+    shared: bool = False  # Whether the family ties it across states, even once it is known.

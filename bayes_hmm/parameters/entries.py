@@ -46,6 +46,8 @@ class Entries(Variable):
             low = FLOOR * self.typical.grain
         elif isinstance(self.domain, domains.Concentration):
             high = FLOOR**-2
+        elif isinstance(self.domain, domains.Rate):
+            high = FLOOR**-2 * self.typical.value
         elif isinstance(self.domain, domains.Shape):
             high = 1e6
         return self._spread(low), self._spread(high)
@@ -173,7 +175,7 @@ class Entries(Variable):
 
     def collapsed(self, value: np.ndarray) -> np.ndarray:
         low, high = self.limits
-        if isinstance(self.domain, domains.Concentration):
+        if isinstance(self.domain, domains.Concentration | domains.Rate):
             return self.free & (value >= high / 2)
         return self.free & (value <= 2 * low)
 

@@ -60,8 +60,12 @@ class Space:
         return {v.name: x for v, x in zip(self.variables, found, strict=True)}
 
     def many_values(self, thetas: np.ndarray) -> dict[str, np.ndarray]:
-        every = [self.values(theta) for theta in thetas]
-        return {v.name: np.array([values[v.name] for values in every]) for v in self.variables}
+        arrays, every = dict(self.constants), []
+        for theta in thetas:
+            arrays[THETA] = theta
+            every.append(self._constraining(arrays))
+        by_variable = zip(self.variables, zip(*every, strict=True), strict=True)
+        return {v.name: np.array(x) for v, x in by_variable}
 
     def theta(self, values: Arrays) -> np.ndarray:
         def build(s: Symbols) -> list[TensorVariable]:

@@ -15,7 +15,7 @@ from bayes_hmm.parallel import serial_blas
 from bayes_hmm.parameters import domains
 from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.regression import Linear
-from bayes_hmm.parameters.specs import Rates, Regression
+from bayes_hmm.parameters.specs import Rates, Regression, Shared
 from bayes_hmm.structure import Structure, check_count
 from bayes_hmm.training.result import FitResult, warn_about, warn_if_identical
 from bayes_hmm.training.run import LIMIT, Run, advance
@@ -203,7 +203,7 @@ def _like(start: HMM, emission: Any, initial: Any, transition: Any) -> tuple[Fam
     if emission is None:
         slots = start.emission.slots()
         emission = start.emission.with_specs(
-            {name: opened(x.spec, x.domain) for name, x in slots.items()}
+            {name: Shared() if x.shared else opened(x.spec, x.domain) for name, x in slots.items()}
         )
     elif isinstance(emission, Family):
         emission = emission.like(start.emission)

@@ -13,7 +13,9 @@ CONVERGED, LIMIT, FELL, DROPPED = "converged", "iteration limit", "objective fel
 # EM gains fast at first and then crawls. A numerical M-step costs as much as several
 # quasi-Newton iterations, so those models switch sooner.
 _EM_ITERATIONS = {"closed": 30, "numerical": 2}
-_FALL = 1e-9
+# An EM step cannot lose, so a loss below this for each step, or relative to the objective, is
+# rounding. Densities at very large counts or near a singular covariance have that much.
+_ROUNDING, _RELATIVE_ROUNDING = 1e-5, 1e-9
 _MOST_PATIENCE = 24
 
 
@@ -59,7 +61,7 @@ def advance(
     budget = _EM_ITERATIONS["numerical" if trainer.numerical[quick] else "closed"]
     # A heat only ranks the runs, so where EM is cheap it ends as soon as EM slows down.
     rough = quick and not trainer.numerical[quick]
-    slow, history, least_rounding = False, run.history, _FALL * trainer.dataset.n_steps * 1e-3
+    slow, history, rounding = False, run.history, _ROUNDING * trainer.dataset.n_steps
     while len(history) <= until and not run.reason and not (rough and slow):
         before = history[-1]
         least = max(tolerance, 1e-14 * abs(before))  # Anything less is rounding.
@@ -83,10 +85,13 @@ def advance(
             log_likelihood, counts = engine.expected_counts()
         objective = log_likelihood + trainer.penalty(values)
         fall = history[-1] - objective
-        if fall > least_rounding and fall > _FALL * abs(history[-1]):
+        if fall > rounding and fall > _RELATIVE_ROUNDING * abs(history[-1]):
             run.reason, counts = None if rough else FELL, used
             break
-        run.values, run.log_likelihood = values, log_likelihood
+        if fall > 0 and tolerance > 0:
+            objective, counts = history[-1], used
+        else:
+            run.values, run.log_likelihood = values, log_likelihood
         history.append(objective)
         slow = objective - before < max(least, 1e-4)
         if polish and objective - before < least:

@@ -13,6 +13,7 @@ from scipy import stats
 from scipy.special import gammaln, softmax
 
 import bayes_hmm as bh
+from bayes_hmm.bayes import nuts
 from bayes_hmm.core.compiler import Kernel
 from tests.bayes.helpers import STATES, Y, assert_recovered, flat, quick_fit
 
@@ -74,6 +75,21 @@ def test_one_state_is_the_conjugate_model():
     assert stats.kstest(flat(posterior)["mu"][::5, 0], exact.cdf).pvalue > 1e-3
     assert_allclose(posterior.smooth(), 1)
     assert posterior.stationary() == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "tune", "expected"), [(400, None, 200), (100, None, None), (400, 300, 300)]
+)
+def test_warm_up_is_short_only_on_ample_data(steps, tune, expected, monkeypatch):
+    def spy(target, **options):
+        seen.append(options["tune"])
+        return sample(target, **options)
+
+    sample, seen = nuts.sample, []
+    monkeypatch.setattr(nuts, "sample", spy)
+    y = np.random.default_rng(0).poisson(np.where(np.arange(steps) % 40 < 20, 2, 9))
+    bh.fit(y, bh.Poisson(), 2, tune=tune, random_seed=0, progressbar=False)
+    assert seen[0] == expected
 
 
 def test_known_states_and_sticky_give_the_conjugate_posterior():

@@ -61,14 +61,13 @@ def stan():
     return fit
 
 
-def numpyro(chains=2):
+def numpyro_kernel(devices):
     import numpyro
     import numpyro.distributions as dist
-    from numpyro.infer import MCMC, NUTS, init_to_value
+    from numpyro.infer import NUTS, init_to_value
 
-    numpyro.set_host_device_count(chains)
+    numpyro.set_host_device_count(devices)
     numpyro.enable_x64()
-    import jax
     from dynamax.hidden_markov_model import hmm_filter
 
     def model():
@@ -80,8 +79,16 @@ def numpyro(chains=2):
         numpyro.factor("y", hmm_filter(initial, transition, density).marginal_loglik)
 
     values = {"mu": start, "sigma": np.ones(k), "transition": moves}
-    kernel = NUTS(model, init_strategy=init_to_value(values=values))
-    mcmc = MCMC(kernel, num_warmup=400, num_samples=1000, num_chains=chains, progress_bar=False)
+    return NUTS(model, init_strategy=init_to_value(values=values))
+
+
+def numpyro():
+    """As a script would call it. It compiles the sampler again for each fit."""
+    kernel = numpyro_kernel(devices=2)
+    import jax
+    from numpyro.infer import MCMC
+
+    mcmc = MCMC(kernel, num_warmup=400, num_samples=1000, num_chains=2, progress_bar=False)
 
     def fit(seed):
         mcmc.run(jax.random.key(seed))
@@ -91,15 +98,22 @@ def numpyro(chains=2):
 
 
 def numpyro_by_chain():
-    """Its best once compiled. With parallel chains it compiles again for each fit, and XLA's
-    threads slow a longer scan tenfold. So the chains take turns, and half the time is counted.
-    """
-    os.environ["PJRT_NPROC"] = "1"
-    chain = numpyro(chains=1)
+    """Its best: a whole chain, compiled once. The chains take turns, and half the time counts."""
+    os.environ["PJRT_NPROC"] = "1"  # XLA's threads slow a scan of 5,000 steps tenfold.
+    kernel = numpyro_kernel(devices=1)
+    import jax
+
+    first = kernel.init(jax.random.key(0), 400, None, (), {})
+
+    def step(state, _):
+        state = kernel.sample(state, (), {})
+        return state, kernel.postprocess_fn((), {})(state.z)
+
+    chain = jax.jit(lambda key: jax.lax.scan(step, first._replace(rng_key=key), length=1400)[1])
 
     def fit(seed):
-        both = chain(2 * seed), chain(2 * seed + 1)
-        return {name: np.concatenate([x[name] for x in both]) for name in NAMES}
+        both = [chain(key) for key in jax.random.split(jax.random.key(seed))]
+        return {name: np.array([x[name][400:] for x in both]) for name in NAMES}
 
     return fit
 
