@@ -4,9 +4,10 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ContextDecorator
 from functools import cache, cached_property, partial
+from numbers import Integral
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -14,6 +15,7 @@ from threadpoolctl import ThreadpoolController
 
 class _State(threading.local):
     busy = False  # Whether this thread is doing a share of work that is already spread.
+    abandoned: threading.Event | None = None  # Set once nobody waits for that work.
 
 
 _state = _State()
@@ -29,16 +31,31 @@ def set_threads(count: int | None) -> None:
         None restores the default: ``BAYES_HMM_THREADS`` if it is set, or else every core.
     """
     global _threads
-    if count is not None and count < 1:
-        raise ValueError(f"The number of threads must be at least 1, not {count}")
-    _threads = count
+    _threads = None if count is None else _checked(count, "The number of threads")
+
+
+def _checked(count: Any, what: str) -> int:
+    if not isinstance(count, Integral) or count < 1:
+        raise ValueError(f"{what} must be a whole number, at least 1, not {count!r}")
+    return int(count)
 
 
 def threads() -> int:
     """How many threads to use here: one, inside work that is already spread."""
     if _state.busy:
         return 1
-    return _threads or int(os.environ.get("BAYES_HMM_THREADS", 0)) or _cores()
+    if _threads:
+        return _threads
+    text = os.environ.get("BAYES_HMM_THREADS", "").strip() or "0"
+    if text == "0":
+        return _cores()
+    return _checked(int(text) if text.isdecimal() else text, "BAYES_HMM_THREADS")
+
+
+def stop_if_abandoned() -> None:
+    """Ctrl-C reaches only the main thread, so the others call this between pieces of work."""
+    if _state.abandoned and _state.abandoned.is_set():
+        raise CancelledError
 
 
 @cache
@@ -97,7 +114,10 @@ def ordered_map[T](
         yield from map(function, items)
         return
     # The caller is one of the threads: if it only waited, waking it would stall the others.
-    pool = ThreadPoolExecutor(count - 1)
+    abandoned = threading.Event()
+    pool = ThreadPoolExecutor(
+        count - 1, initializer=partial(setattr, _state, "abandoned", abandoned)
+    )
     pending: deque[list] = deque()
     try:
         for item in items:
@@ -107,6 +127,7 @@ def ordered_map[T](
         while pending:
             yield _oldest(function, pending)
     finally:
+        abandoned.set()
         pool.shutdown(wait=False, cancel_futures=True)
 
 

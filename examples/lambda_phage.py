@@ -9,7 +9,7 @@ _, *lines = (Path(__file__).parent / "data/lambda_phage.fasta").read_text().spli
 genome = "".join(lines)
 
 posterior = bh.fit(genome, bh.Categorical(), n_states=2, random_seed=1)
-print(posterior.summary())
+print(posterior.summary(kind="stats", round_to=6))
 
 hmm = posterior.point_estimate()
 path, _ = hmm.viterbi(genome)

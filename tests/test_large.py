@@ -1,9 +1,10 @@
 """Work in pieces, on threads and on other processes gives the answers of one plain pass."""
 
 import pickle
+import threading
 import time
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import joblib
 import numpy as np
@@ -116,6 +117,35 @@ def test_threads_keep_the_order_of_results_and_of_errors():
     assert [next(results) for _ in range(21)] == [(i, 1) for i in range(21)]
     with pytest.raises(ValueError, match="21"):
         next(results)
+
+
+@pytest.mark.usefixtures("_default_threads")
+def test_an_interrupt_stops_the_other_threads():
+    def work(_):
+        if threading.current_thread() is caller:
+            begun.wait()
+            raise KeyboardInterrupt
+        begun.set()
+        try:
+            for _ in range(100_000):
+                GAUSS.log_likelihood(Y, per_sequence=True)
+        except CancelledError:
+            stopped.set()
+
+    caller, begun, stopped = threading.current_thread(), threading.Event(), threading.Event()
+    bh.set_threads(2)
+    with pytest.raises(KeyboardInterrupt):
+        list(parallel.ordered_map(work, range(4)))
+    assert stopped.wait(60)
+
+
+@pytest.mark.parametrize("count", [1.5, "two", -1])
+def test_a_bad_number_of_threads_is_named(count, monkeypatch):
+    with pytest.raises(ValueError, match="threads must be a whole number"):
+        bh.set_threads(count)
+    monkeypatch.setenv("BAYES_HMM_THREADS", str(count))
+    with pytest.raises(ValueError, match="BAYES_HMM_THREADS must be a whole number"):
+        parallel.threads()
 
 
 def test_concurrent_calls_on_one_model():

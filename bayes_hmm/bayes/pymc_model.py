@@ -87,8 +87,15 @@ def _observed_logp(
         )
     dataset = op.dataset
     arrays = op.values(learned) | dataset.inputs.fixed | data_arrays(dataset)
-    symbols = {name: pt.as_tensor_variable(x) for name, x in arrays.items()}
-    return log_likelihood(dataset.structure, dataset.form, symbols)
+    return log_likelihood(dataset.structure, dataset.form, _tensors(arrays))
+
+
+def _tensors(arrays: dict[str, Any]) -> Symbols:
+    """With signed indices: PyTensor's rewrites misread unsigned constants that count down."""
+    return {
+        name: pt.as_tensor_variable(x.astype("int64") if x.dtype == "uint32" else x)
+        for name, x in arrays.items()
+    }
 
 
 @_support_point.register(ObservedRV)
@@ -97,7 +104,7 @@ def _observed_support_point(op: ObservedRV, rv: Any, *inputs: Any) -> TensorVari
 
 
 def pymc_model(dataset: Dataset, space: Space, scales: np.ndarray | None = None) -> pm.Model:
-    constants = {name: pt.constant(x) for name, x in space.constants.items()}
+    constants = _tensors(space.constants)
     stops = np.cumsum([v.size for v in space.variables])[:-1]
     parts = np.split(np.ones(space.size) if scales is None else scales, stops)
     with pm.Model(coords=coordinates(dataset)) as model:

@@ -10,7 +10,7 @@ from bayes_hmm.core.compiler import KernelOp
 from bayes_hmm.core.ops import GRADIENT, Form, Forward, WalkBack
 from bayes_hmm.core.scan import ONE_LOOP_STATES
 from bayes_hmm.inference.dataset import Dataset, Piece
-from bayes_hmm.parallel import ordered_map
+from bayes_hmm.parallel import ordered_map, stop_if_abandoned
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import check_count
@@ -89,6 +89,7 @@ class Engine:
         return self.structure.array(self.structure.transition, self.values, inputs)
 
     def _kernel(self, wanted: tuple[str, ...], semiring: str, cut: bool) -> Callable:
+        stop_if_abandoned()  # Every pass comes through here.
         structure, form = self.structure, self.dataset.form
         return forward(structure.k, self.backend, wanted, form, semiring, cut, structure.sparse)
 

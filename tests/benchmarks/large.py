@@ -98,9 +98,13 @@ def interruption():
     threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)).start()
     began = perf_counter()
     try:
-        bh.baum_welch(y, start=hmm, progressbar=False)
+        bh.baum_welch(y, start=hmm, lengths=[len(y) // 2] * 2, progressbar=False)
     except KeyboardInterrupt:
-        print(f"Ctrl-C stopped Baum-Welch on 10^8 steps after {perf_counter() - began - 3:.2f} s.")
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            if thread.name.startswith("ThreadPoolExecutor"):
+                thread.join()
+        took = perf_counter() - began - 3
+        print(f"Ctrl-C stopped every thread of Baum-Welch on 10^8 steps after {took:.2f} s.")
 
 
 def run():
