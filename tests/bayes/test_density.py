@@ -82,14 +82,6 @@ def jacobian(function, x, step=1e-5):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_two_state_model_compiles_quietly(capfd, caplog):
-    y = np.repeat([0.0, 4.0, 0.0], 10) + np.sin(np.arange(30))
-    for data in (y, -y):  # Which entry of a row is the reference depends on the data.
-        model = bh.build_model(data, bh.Normal(), 2)
-        assert np.isfinite(model.compile_logp()(model.initial_point()))
-    assert not capfd.readouterr().err + caplog.text
-
-
 def test_the_sampled_density_is_the_models(name):
     dataset, space = parts(**MODELS[name])
     target, model = Target(dataset, space), pymc_model(dataset, space)
@@ -158,3 +150,11 @@ def test_a_sparse_prior_has_a_finite_density_where_transitions_round_to_zero():
     ):
         assert np.isfinite(value)
         assert np.isfinite(gradient).all()
+
+
+def test_a_two_state_model_compiles_quietly(capfd, caplog):
+    y = np.repeat([0.0, 4.0, 0.0], 10) + np.sin(np.arange(30))
+    for data in (y, -y):  # Which entry of a row is the reference depends on the data.
+        model = bh.build_model(data, bh.Normal(), 2)
+        assert np.isfinite(model.compile_logp()(model.initial_point()))
+    assert not capfd.readouterr().err + caplog.text

@@ -75,6 +75,10 @@ def threads():
         f"{name}, 160,000 sequences": partial(job, many.hmm, many.y, lengths=many.lengths)
         for name, job in JOBS.items()
     }
+    symbols = cases.make("Categorical 4", 8, 4 * 10**6, ragged=True)
+    work["Baum-Welch on symbols, 160,000 sequences"] = partial(
+        JOBS["Baum-Welch"], symbols.hmm, symbols.y, lengths=symbols.lengths
+    )
     work["restarts, T = 100,000"] = partial(
         bh.baum_welch, one.y, bh.Normal(), 4, random_seed=1, progressbar=False
     )
@@ -82,11 +86,11 @@ def threads():
     header("Work", "one thread, s", "two, s", "ratio")
     for name, function in work.items():
         function()
-        times = []
-        for count in (1, 2):
+        times = {1: np.inf, 2: np.inf}
+        for count in (1, 2) * 3:  # In turns, since the machine's speed drifts.
             bh.set_threads(count)
-            times.append(seconds(function, 2))
-        row(name, *times, times[0] / times[1])
+            times[count] = min(times[count], seconds(function, 0.8))
+        row(name, *times.values(), times[1] / times[2])
     bh.set_threads(None)
 
 
