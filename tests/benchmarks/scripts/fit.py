@@ -43,7 +43,7 @@ def stan():
             "chains": 2,
             "parallel_chains": 2,
             "iter_warmup": 400,
-            # These take a third of the gradients that the default adaptation takes.
+            # These take less than half the gradients of the default adaptation.
             "metric": "dense_e",
             "adapt_init_phase": 10,
             "adapt_metric_window": 15,
