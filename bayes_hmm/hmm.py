@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_hmm.arguments import check_count
 from bayes_hmm.data import Sequences, read
 from bayes_hmm.data.reading import MAX_STEPS, aligned
 from bayes_hmm.emissions import Family
@@ -19,7 +20,7 @@ from bayes_hmm.inference.online import OnlineFilter
 from bayes_hmm.parameters.chains import stationary_law
 from bayes_hmm.parameters.specs import frozen
 from bayes_hmm.programs import Arrays
-from bayes_hmm.structure import Structure, check_count
+from bayes_hmm.structure import Structure
 
 _STREAM_BLOCK = 1024
 

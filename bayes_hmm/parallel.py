@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ContextDecorator
 from functools import cache, cached_property, partial
-from numbers import Integral
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
+
+from bayes_hmm.arguments import check_count
 
 
 class _State(threading.local):
@@ -31,13 +32,9 @@ def set_threads(count: int | None) -> None:
         None restores the default: ``BAYES_HMM_THREADS`` if it is set, or else every core.
     """
     global _threads
-    _threads = None if count is None else _checked(count, "The number of threads")
-
-
-def _checked(count: Any, what: str) -> int:
-    if not isinstance(count, Integral) or count < 1:
-        raise ValueError(f"{what} must be a whole number, at least 1, not {count!r}")
-    return int(count)
+    if count is not None:
+        check_count("The number of threads", count)
+    _threads = count
 
 
 def threads() -> int:
@@ -49,7 +46,8 @@ def threads() -> int:
     text = os.environ.get("BAYES_HMM_THREADS", "").strip() or "0"
     if text == "0":
         return _cores()
-    return _checked(int(text) if text.isdecimal() else text, "BAYES_HMM_THREADS")
+    check_count("BAYES_HMM_THREADS", int(text) if text.isdecimal() else text)
+    return int(text)
 
 
 def stop_if_abandoned() -> None:

@@ -223,11 +223,6 @@ def located[T](method: Callable[[Any], T], data: Sequences) -> T:
         raise ValueError(error.at(data.locate(error.row))) from None
 
 
-def check_count(name: str, count: Any, least: int = 1) -> None:
-    if not isinstance(count, (int, np.integer)) or count < least:
-        raise ValueError(f"{name} must be a whole number, at least {least}, not {count!r}")
-
-
 def count_rows(rows: np.ndarray, count: int) -> np.ndarray:
     """In parts, because `bincount` copies its input into 64 bits."""
     total = np.zeros(count)

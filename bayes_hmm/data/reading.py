@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 
-from bayes_hmm.data.sequences import Sequences
+from bayes_hmm.data.sequences import ONE_SEQUENCE, Sequences
 from bayes_hmm.data.values import Raw
 
 KEYWORDS = ("lengths", "groups", "covariates", "times", "known_states")
 MAX_STEPS = 2**31 - 1
-_ONE = np.zeros(1, dtype=np.int64)
 _SEVERAL_COLUMNS = (
     ". Select one column, pass a list if they are separate sequences, or use bh.MvNormal or "
     "bh.Independent"
@@ -48,7 +47,7 @@ def read(
     if lengths is not None and groups is not None:
         raise ValueError("Give lengths= or groups=, not both")
     if type(y) is np.ndarray and y.ndim == ndim + 1 and y.dtype.kind != "O":
-        data = Sequences(Raw(y), _ONE)
+        data = Sequences(Raw(y), ONE_SEQUENCE)
     else:
         data = _sequences(y, ndim, lengths is not None or groups is not None)
     if not (n_steps := len(data.raw.values)):
@@ -73,7 +72,7 @@ def _sequences(y: Any, ndim: int, concatenated: bool) -> Sequences:
         raise TypeError("The observations are an iterator, which may be endless; pass a list")
     if not _is_several(y, ndim, concatenated):
         raw, index = _one(y, ndim)
-        return Sequences(raw, _ONE, index=None if index is None else [index])
+        return Sequences(raw, ONE_SEQUENCE, index=None if index is None else [index])
     if concatenated:
         raise ValueError(
             "lengths= and groups= split one concatenation, but y is already several sequences"

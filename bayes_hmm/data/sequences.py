@@ -10,6 +10,8 @@ import pandas as pd
 
 from bayes_hmm.data.values import Raw
 
+ONE_SEQUENCE = np.zeros(1, np.int64)  # Its `starts`.
+
 
 @dataclass(slots=True)
 class Sequences:
@@ -115,8 +117,7 @@ class Sequences:
 
     def mirror(self, result: np.ndarray, columns: Sequence | None = None, name: str = "") -> Any:
         """Shape one row per step like the input: a list for a list, an index for pandas."""
-        if self.order is not None:
-            result = self.in_given_order(result)
+        result = self.in_given_order(result)
         if self.container == "one" and not self.index:
             return result
         if self.container == "stack":

@@ -8,13 +8,12 @@ import numpy as np
 
 from bayes_hmm.core.ops import Form
 from bayes_hmm.data import BadValue, Sequences
+from bayes_hmm.data.sequences import ONE_SEQUENCE
 from bayes_hmm.data.values import chunks, has_gaps
 from bayes_hmm.parameters.chains import GAPS, TRANSITION_ROWS
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.parameters.regression import LAGS
 from bayes_hmm.structure import ALLOWED, OBSERVED, Structure
-
-_FIRST = np.zeros(1, np.int64)
 
 
 class Piece(NamedTuple):
@@ -47,7 +46,7 @@ class Dataset:
         else:
             y, rows, lagged = encoded
         self.structure, self.data, self.n_steps = structure, data, len(data.raw.values)
-        self.inputs = inputs = Inputs({}, {}, {}, {}, {}, new_groups)
+        self.inputs = inputs = Inputs(allow_new_groups=new_groups)
         if rows is not None and (structure.varies or data.known_states is not None):
             y, rows = y[rows], None
         self.y, self.rows = y, rows
@@ -162,7 +161,7 @@ class Dataset:
                 cuts = [*range(start, stop, part), stop]
                 pairs = itertools.pairwise(cuts)
                 runs.append(
-                    [Piece(a, b, sequences, _FIRST, a == start, b == stop) for a, b in pairs]
+                    [Piece(a, b, sequences, ONE_SEQUENCE, a == start, b == stop) for a, b in pairs]
                 )
             first = last
         return runs

@@ -6,6 +6,7 @@ import numpy as np
 
 from bayes_hmm.core.ops import Form
 from bayes_hmm.data import Raw, Sequences
+from bayes_hmm.data.sequences import ONE_SEQUENCE
 from bayes_hmm.emissions import Categorical
 from bayes_hmm.emissions.family import table_of
 from bayes_hmm.inference import engine
@@ -15,7 +16,6 @@ from bayes_hmm.programs import Arrays, Program
 from bayes_hmm.structure import OBSERVED, Structure, located
 
 _FORMS = Form(), Form(emission="mk")
-_FIRST = np.zeros(1, np.int64)
 
 
 class Direct:
@@ -74,5 +74,5 @@ class Direct:
         return results if -np.inf < results[0].item() < np.inf else None
 
     def sample(self, n_steps: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        states = draw_states(self._chain, _FIRST, n_steps, rng)
+        states = draw_states(self._chain, ONE_SEQUENCE, n_steps, rng)
         return self.structure.emission.draw(self._emission, states, rng), states

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bayes_hmm.arguments import check_count
 from bayes_hmm.core.compiler import KernelOp
 from bayes_hmm.core.ops import GRADIENT, Form, Forward, WalkBack
 from bayes_hmm.core.scan import ONE_LOOP_STATES
@@ -13,7 +14,6 @@ from bayes_hmm.inference.dataset import Dataset, Piece
 from bayes_hmm.parallel import ordered_map, stop_if_abandoned
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.programs import Arrays
-from bayes_hmm.structure import check_count
 
 # Sizes of pieces, in steps times states.
 CACHED = 1 << 18  # Working arrays stay in the processor's cache.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_hmm.arguments import check_count
 from bayes_hmm.data import Raw, Sequences, read
 from bayes_hmm.inference import simulation
 from bayes_hmm.inference.dataset import Dataset
@@ -17,7 +18,7 @@ from bayes_hmm.parameters.domains import Angle
 from bayes_hmm.parameters.parameter import Inputs, Parameter
 from bayes_hmm.parameters.regression import LAGS, Linear
 from bayes_hmm.programs import Arrays
-from bayes_hmm.structure import Structure, check_count
+from bayes_hmm.structure import Structure
 
 
 @dataclass(frozen=True, eq=False)

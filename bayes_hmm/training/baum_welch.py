@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bayes_hmm.arguments import check_count
 from bayes_hmm.data import read
 from bayes_hmm.emissions import Family
 from bayes_hmm.emissions.family import check_family
@@ -16,7 +17,7 @@ from bayes_hmm.parameters import domains
 from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.specs import Rates, Regression, Shared
-from bayes_hmm.structure import Structure, check_count
+from bayes_hmm.structure import Structure
 from bayes_hmm.training.result import FitResult, warn_about, warn_if_identical
 from bayes_hmm.training.run import LIMIT, Run, advance
 from bayes_hmm.training.search import default_starts, degenerate, progress, search

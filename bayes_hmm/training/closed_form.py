@@ -21,20 +21,21 @@ COUNTS = ("counts:initial", "counts:transition", "counts:emission")
 
 
 class ClosedForm:
-    """Estimates `variables` from expected counts.
-
-    A stationary law ties the first state to the moves. A `quick` step ignores that.
-    """
+    """Estimates `variables` from expected counts; without `chain`, only those of the emission."""
 
     def __init__(
-        self, dataset: Dataset, regression: LeastSquares | None, pseudocount: float, *, quick: bool
+        self,
+        dataset: Dataset,
+        regression: LeastSquares | None,
+        pseudocount: float,
+        *,
+        chain: bool,
+        compiled: bool,
     ) -> None:
         self.dataset, self.pseudocount = dataset, pseudocount
         self.structure = structure = dataset.structure
         family, emission = structure.emission, list(structure.parameters.values())
-        self._chain = [x for x in (structure.initial, structure.transition) if _closed(x)]
-        if not quick and not structure.initial.variables:
-            self._chain = []
+        self._chain = [x for x in (structure.initial, structure.transition) if chain and _closed(x)]
         self._family = all(map(_closed, emission)) and family.closed_form
         self._family = self._family and family.exact_on(dataset.y)
         self._regression = regression
@@ -44,7 +45,7 @@ class ClosedForm:
         # Long data is better shared among threads, which the sums on arrays do.
         short = len(dataset.y) * structure.k <= sums.PART
         traceable = regression.traceable if regression else family.traceable or not self._family
-        self._worth_compiling = short and traceable
+        self._worth_compiling = compiled and short and traceable
         self._program: programs.Program | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,13 +59,13 @@ class ClosedForm:
             return fixed, inputs.long()
         return fixed | regression.fixed, inputs.long() | regression.long
 
-    def __call__(self, values: dict, counts: list, *, compiled: bool) -> dict[str, np.ndarray]:
+    def __call__(self, values: dict, counts: list) -> dict[str, np.ndarray]:
         if not self.variables:
             return dict(values)
         fixed, long = self._inputs
         arrays = {**values, **fixed, **long}
         arrays[COUNTS[0]], arrays[COUNTS[1]], arrays[COUNTS[2]] = counts
-        if compiled and self._worth_compiling:
+        if self._worth_compiling:
             failed, *found = (self._program or self._compile(arrays))(arrays)
             if not failed:
                 return values | dict(zip(self._names, found, strict=True))

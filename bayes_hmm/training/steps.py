@@ -35,18 +35,18 @@ class Trainer:
         pseudocount: float = 0.0,
         held: Sequence[Variable] = (),
         *,
-        compiled: bool = True,
+        compiled: bool = True,  # Whether there will be enough M-steps to repay a kernel.
     ) -> None:
-        self.compiled = compiled  # Whether there will be enough M-steps to repay a kernel.
         self.held = held  # Variables that keep their starting values.
         self.learned = [v for v in dataset.structure.learned if v not in held]
         self.dataset, self.backend = dataset, backend
         self.structure = dataset.structure
         regression = LeastSquares(dataset) if LeastSquares.suits(dataset) else None
-        self._closed = {
-            quick: ClosedForm(dataset, regression, pseudocount, quick=quick)
-            for quick in (True, False)
-        }
+        closed_form = partial(ClosedForm, dataset, regression, pseudocount, compiled=compiled)
+        self._closed = dict.fromkeys((True, False), closed_form(chain=True))
+        # A stationary law ties the first state to the moves. A quick M-step ignores that.
+        if not self.structure.initial.variables:
+            self._closed[False] = closed_form(chain=False)
         self.numerical = {
             quick: [v for v in self.learned if v not in closed.variables]
             for quick, closed in self._closed.items()
@@ -63,7 +63,7 @@ class Trainer:
         self, values: Values, counts: Counts, iterations: int = 100, *, quick: bool = False
     ) -> Values:
         """The M-step: in closed form where there is one, and numerically for the rest."""
-        values = self._closed[quick](values, counts, compiled=self.compiled)
+        values = self._closed[quick](values, counts)
         if self.numerical[quick]:
             space = Space(self.numerical[quick], values)
             expectation = self._expectation(space, values, counts)

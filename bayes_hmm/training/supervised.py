@@ -65,10 +65,8 @@ def supervised(
     dataset = training_data(
         y, emission, initial, transition, data, n_states=n_states, states=state_names
     )
-    structure, trainer = (
-        dataset.structure,
-        Trainer(dataset, pseudocount=pseudocount, compiled=False),
-    )
+    structure = dataset.structure
+    trainer = Trainer(dataset, pseudocount=pseudocount, compiled=False)
     refuse_group_terms(structure)
     allowed = dataset.inputs.steps.pop(ALLOWED)
     for step in np.flatnonzero(allowed.sum(1) > 1)[:1]:

@@ -117,7 +117,7 @@ def _careduce(op: CAReduce, walk: Walk, node: Apply, x: Tensor) -> Any:
 
 @lower.register
 def _argmax(op: Argmax, walk: Walk, node: Apply, x: Tensor) -> Any:
-    """Down the columns of a small matrix. The first of the greatest wins, or any NaN."""
+    """Down the columns of a small matrix. The first of the greatest wins; a NaN gives any row."""
     if op.axis != (0,) or len(x.shape) != 2 or x.size == math.inf or x.kind != FLOAT:
         return NotImplemented
     code, rows = walk.code, int(tensors.count(x.shape[:1]))
