@@ -79,7 +79,8 @@ class Structure:
                 raise ValueError(f"bh.Rates is for transition=, not {name}")
             if isinstance(spec, Regression):
                 lags = self._lag_names(spec.lags)
-                return Linear(name, axes, domain, spec, typical.get(name), data, lagged, lags)
+                used = None if data is None else self.used(name, data, y, rows)
+                return Linear(name, axes, domain, spec, typical.get(name), data, lagged, lags, used)
             return Plain(
                 name, axes, domain, in_order(spec, axes, name), typical.get(name), **options
             )
@@ -141,6 +142,19 @@ class Structure:
         y = np.asarray(located(self.emission.numbers, data), np.float64)
         data, y, lagged = self.with_lags(data, y)
         return data, y, None, lagged
+
+    def used(
+        self, name: str, data: Sequences, y: np.ndarray, rows: np.ndarray | None
+    ) -> np.ndarray | None:
+        """The steps at which a parameter matters, or None if it does wherever it is read."""
+        if name == "transition":
+            moved_into = np.ones(data.n_steps, bool)
+            moved_into[data.starts] = False
+            return moved_into
+        if name == "initial" or not len(y):
+            return None
+        seen = self.emission.informs(name, y)
+        return seen if rows is None else seen[rows]
 
     def with_lags(
         self, data: Sequences, y: np.ndarray

@@ -172,6 +172,10 @@ class Family:
             return np.append(values, np.nan), np.arange(len(values))
         return table_of(count), fill_gaps(values, count)
 
+    def informs(self, name: str, y: np.ndarray) -> np.ndarray:
+        """Which of these `numbers` have a density that depends on a parameter."""
+        return ~np.isnan(y).reshape(len(y), -1).all(1)
+
     def angles(self) -> list[tuple[int, ...]]:
         """Where an observation holds angles: () for the whole of it, or else each column."""
         return [()] if self.unmixed.support is RADIANS else []

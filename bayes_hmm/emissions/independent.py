@@ -163,6 +163,12 @@ class Independent(Family):
             [np.asarray(x, np.float64) for x in self._each(raw, "numbers").values()]
         )
 
+    def informs(self, name: str, y: np.ndarray) -> np.ndarray:
+        for label, part, at in self._layout():
+            for own in self._own(label, {name: None}):
+                return part.informs(own, y[:, at])
+        return super().informs(name, y)
+
     def angles(self) -> list[tuple[int, ...]]:
         return [(at,) for _, part, at in self._layout() if isinstance(at, int) and part.angles()]
 

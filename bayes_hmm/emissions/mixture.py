@@ -100,6 +100,9 @@ class Mixture(Family):
     def encode(self, raw: Raw) -> tuple[np.ndarray, np.ndarray | None]:
         return self.component.encode(raw)
 
+    def informs(self, name: str, y: np.ndarray) -> np.ndarray:
+        return self.component.informs(name, y)
+
     def decode(self, y: np.ndarray) -> Any:
         return self.component.decode(y)
 

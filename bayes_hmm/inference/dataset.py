@@ -61,7 +61,7 @@ class Dataset:
             inputs.steps[ALLOWED] = (codes == np.arange(structure.k)) | (codes == structure.k)
         for parameter in structure.everything:
             if parameter.varies:
-                parameter.add_inputs(inputs, data)
+                parameter.add_inputs(inputs, data, structure.used(parameter.name, data, y, rows))
         self.transition_rows = inputs.steps.get(TRANSITION_ROWS)
         if data.times is not None and self.transition_rows is None:
             raise ValueError(

@@ -118,7 +118,7 @@ class Generator(Parameter):
             )
         return gaps
 
-    def add_inputs(self, inputs: Inputs, data: Sequences) -> None:
+    def add_inputs(self, inputs: Inputs, data: Sequences, used: np.ndarray | None = None) -> None:
         gaps, rows = np.unique(self.gaps(data), return_inverse=True)
         inputs.tables[GAPS], inputs.steps[TRANSITION_ROWS] = gaps, rows.astype(np.uint32)
         fastest = np.nan_to_num(self.variable.known, nan=_FASTEST / self.gap).sum(1).max()

@@ -26,6 +26,8 @@ class Inputs:
     fixed: dict[str, np.ndarray] = field(default_factory=dict)
     new_groups: dict[str, int] = field(default_factory=dict)  # Unseen levels, by variable.
     allow_new_groups: bool = False
+    # For each regression, the rows whose covariates are missing but that no likelihood reads.
+    filled: dict[str, np.ndarray] = field(default_factory=dict)
 
     def long(self) -> dict[str, np.ndarray]:
         return {**self.steps, **self.sequences, **self.tables}
@@ -43,8 +45,8 @@ class Parameter:
     def tensor(self, symbols: Symbols) -> TensorVariable:
         raise NotImplementedError
 
-    def add_inputs(self, inputs: Inputs, data: Sequences) -> None:
-        """Work out the arrays that `tensor` reads from the data."""
+    def add_inputs(self, inputs: Inputs, data: Sequences, used: np.ndarray | None = None) -> None:
+        """Work out the arrays that `tensor` reads from the data, at the `used` steps or at all."""
 
     def start(self, guess: np.ndarray) -> dict[str, np.ndarray]:
         """Values of the variables that make the parameter about `guess` at every step."""

@@ -64,6 +64,8 @@ class Linear(Parameter):
         data: Sequences | None,
         lagged: np.ndarray | None,
         lag_names: list[str],
+        used: np.ndarray | None = None,
+        silent: np.ndarray | None = None,
     ) -> None:
         if isinstance(domain, domains.CovarianceMatrix | domains.Count):
             raise ValueError(f"{name} cannot be a regression")
@@ -216,7 +218,7 @@ class Linear(Parameter):
             Entries(f"{stem}_offset", (levels, *axes), _Coefficient(), offset),
         ]
 
-    def add_inputs(self, inputs: Inputs, data: Sequences) -> None:
+    def add_inputs(self, inputs: Inputs, data: Sequences, used: np.ndarray | None = None) -> None:
         data = self._rows(data)
         arrays = inputs.sequences if self.per_sequence else inputs.steps
         design, frame = self.formula.evaluate(data.covariates, data.n_steps, data.locate)
