@@ -8,6 +8,7 @@ import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 
 from bayes_hmm.data.sequences import ONE_SEQUENCE, Sequences
+from bayes_hmm.data.tables import as_frame, as_pandas, has_index
 from bayes_hmm.data.values import Raw
 
 KEYWORDS = ("lengths", "groups", "covariates", "times", "known_states")
@@ -57,8 +58,10 @@ def read(
     if covariates is not None:
         data.covariates = _frame(covariates, data)
     if times is not None:
-        data.times, data.zoned = _times(aligned(times, "times", data))
+        data.times, data.zoned = _times(aligned(_named(times, "times", data), "times", data))
     if known_states is not None:
+        if not _is_letters(known_states, data):
+            known_states = _named(known_states, "known_states", data)
         data.known_states = aligned(known_states, "known_states", data)
     if lengths is not None:
         data.starts = _starts(lengths, n_steps)
@@ -247,18 +250,33 @@ def _check_index(x: Any, name: str, data: Sequences) -> None:
 
 
 def _frame(covariates: Any, data: Sequences) -> pd.DataFrame:
-    if isinstance(covariates, list | tuple):
-        parts = [pd.DataFrame(part) for part in covariates]
+    table = as_pandas(covariates, "covariates")
+    if isinstance(table, list | tuple):
+        parts = [as_frame(part, "covariates") for part in covariates]
         if data.container != "one" and [len(part) for part in parts] != data.lengths.tolist():
             raise ValueError("covariates must hold one table per sequence, with a row per step")
-        covariates = pd.concat(parts)
-    elif isinstance(covariates, np.ndarray) and covariates.dtype.names is None:
-        raise TypeError("covariates need column names: pass a DataFrame or a dict of columns")
-    frame = pd.DataFrame(covariates)
-    _check_index(covariates, "covariates", data)
+        table = covariates = pd.concat(parts)
+    frame = as_frame(table, "covariates")
+    if has_index(covariates):
+        _check_index(frame, "covariates", data)
     if len(frame) != data.n_steps:
         raise ValueError(f"covariates has {len(frame)} rows, but y has {data.n_steps} steps")
     return frame.reset_index(drop=True)
+
+
+def _is_letters(x: Any, data: Sequences) -> bool:
+    is_column = isinstance(x, str) and data.covariates is not None and x in data.covariates
+    return isinstance(x, str) and len(x) == data.n_steps and not is_column
+
+
+def _named(x: Any, name: str, data: Sequences) -> Any:
+    """The column of covariates that a string names."""
+    if not isinstance(x, str):
+        return x
+    if data.covariates is None or x not in data.covariates:
+        raise ValueError(f"{name}={x!r} is not a column of covariates; pass the labels")
+    data.covariates_named = True
+    return data.covariates[x].array
 
 
 def _times(values: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -290,18 +308,19 @@ def _starts(lengths: Any, n_steps: int) -> np.ndarray:
 
 def _grouped(data: Sequences, groups: Any) -> Sequences:
     """Gather each group's rows, keeping their order. Groups come in order of first appearance."""
-    if isinstance(groups, str):
-        if data.covariates is None or groups not in data.covariates:
-            raise ValueError(f"groups={groups!r} is not a column of covariates; pass the labels")
-        groups = data.covariates[groups].to_numpy()
-    if isinstance(groups, pd.DataFrame):
-        _check_index(groups, "groups", data)
-        keys = pd.MultiIndex.from_frame(groups)
-        codes, names = keys.factorize()
-        codes[groups.isna().any(axis=1).to_numpy()] = -1
+    labels = as_pandas(_named(groups, "groups", data), "groups")
+    if has_index(groups):
+        _check_index(labels, "groups", data)
+    if isinstance(labels, pd.DataFrame):
+        codes, names = pd.MultiIndex.from_frame(labels).factorize()
+        codes[labels.isna().any(axis=1).to_numpy()] = -1
         aligned(codes, "groups", data)
+        names = names.set_names(list(labels.columns))
     else:
-        codes, names = pd.factorize(aligned(groups, "groups", data))
+        name = groups if isinstance(groups, str) else getattr(labels, "name", None)
+        labels = labels.array if isinstance(labels, pd.Series) else labels
+        codes, names = pd.factorize(aligned(labels, "groups", data))
+        names = pd.Index(names, name=name, tupleize_cols=False)
     if (codes < 0).any():
         raise ValueError(f"The group of row {codes.argmin()} is missing")
     counts = np.bincount(codes)
@@ -310,5 +329,5 @@ def _grouped(data: Sequences, groups: Any) -> Sequences:
         order = np.argsort(codes, kind="stable")
         index, data = data.index, data.take(order, starts)
         data.index, data.order = index, order
-    data.starts, data.names = starts, pd.Index(names)
+    data.starts, data.names = starts, names
     return data

@@ -1,5 +1,6 @@
 """Concatenated sequences, and how to hand results back in the form that they came in."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,12 +23,25 @@ class Sequences:
     container: str = "one"  # Or "list" or "stack".
     index: list[pd.Index | None] | None = None  # One for each element of the container.
     order: np.ndarray | None = None  # The caller's row at each step, where they differ.
-    names: pd.Index | None = None  # Of the sequences, when given by `groups`.
+    names: pd.Index | None = None  # Of the sequences, from `groups`; named as its columns.
     covariates: pd.DataFrame | None = None
     times: np.ndarray | None = None
     known_states: np.ndarray | None = None
     zoned: bool = False  # Whether `times` had a time zone, and so are now in UTC.
     skipped: int = 0  # Steps dropped from the start of each sequence.
+    covariates_named: bool = False  # Whether groups, times or known states are among `covariates`.
+
+    def copy(self) -> "Sequences":
+        """A copy that later edits to the caller's arrays and tables cannot reach."""
+        new = copy.copy(self)
+        new.raw = self.raw._replace(values=self.raw.values.copy())
+        for name in ("starts", "order", "times", "known_states"):
+            if (array := getattr(self, name)) is not None:
+                setattr(new, name, array.copy())
+        new.index, new.names = copy.deepcopy((self.index, self.names))
+        if self.covariates is not None:
+            new.covariates = self.covariates.copy()
+        return new
 
     @property
     def n_steps(self) -> int:
@@ -72,6 +86,7 @@ class Sequences:
             times=None if self.times is None else self.times[steps],
             known_states=None if self.known_states is None else self.known_states[steps],
             zoned=self.zoned,
+            covariates_named=self.covariates_named,
         )
 
     def without_first(self, count: int) -> tuple["Sequences", np.ndarray]:
