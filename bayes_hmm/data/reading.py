@@ -1,32 +1,22 @@
-"""Work out which sequences the caller means."""
+"""Line up everything that is known about each step with the observations."""
 
-from collections.abc import Iterator, Mapping
+import reprlib
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
+import xarray as xr
 
+from bayes_hmm.data.containers import unpack
+from bayes_hmm.data.keywords import unexpected_keyword
+from bayes_hmm.data.order import check_among, check_same_order, check_time_order
 from bayes_hmm.data.sequences import ONE_SEQUENCE, Sequences
 from bayes_hmm.data.tables import as_frame, as_pandas, has_index
+from bayes_hmm.data.times import as_times
 from bayes_hmm.data.values import Raw
 
 KEYWORDS = ("lengths", "groups", "covariates", "times", "known_states")
 MAX_STEPS = 2**31 - 1
-_SEVERAL_COLUMNS = (
-    ". Select one column, pass a list if they are separate sequences, or use bh.MvNormal or "
-    "bh.Independent"
-)
-_NESTED = (
-    list,
-    tuple,
-    np.ndarray,
-    pd.Series,
-    pd.DataFrame,
-    pd.Index,
-    range,
-    pd.api.extensions.ExtensionArray,
-)
 
 
 def read(
@@ -42,176 +32,35 @@ def read(
 ) -> Sequences:
     """Concatenate `y`, whose observations have `ndim` axes, and line the rest up with it."""
     for name in unknown:
-        raise TypeError(
-            f"Unexpected keyword {name}=. Those that describe the data are {', '.join(KEYWORDS)}"
-        )
+        raise unexpected_keyword(name, KEYWORDS)
     if lengths is not None and groups is not None:
         raise ValueError("Give lengths= or groups=, not both")
-    if type(y) is np.ndarray and y.ndim == ndim + 1 and y.dtype.kind != "O":
+    if type(y) is np.ndarray and y.ndim == ndim + 1 and y.dtype.kind not in "OV":
         data = Sequences(Raw(y), ONE_SEQUENCE)
     else:
-        data = _sequences(y, ndim, lengths is not None or groups is not None)
+        data = unpack(y, ndim, concatenated=lengths is not None or groups is not None)
     if not (n_steps := len(data.raw.values)):
         raise ValueError("There are no observations")
     if n_steps > MAX_STEPS:
         raise ValueError(f"There are {n_steps:,} steps, more than the limit of {MAX_STEPS:,}")
     if covariates is not None:
-        data.covariates = _frame(covariates, data)
+        data.covariates = _covariates(covariates, y, data)
     if times is not None:
-        data.times, data.zoned = _times(aligned(_named(times, "times", data), "times", data))
+        data.times, data.zoned = as_times(aligned(_named(times, "times", data), "times", data))
     if known_states is not None:
-        if not _is_letters(known_states, data):
-            known_states = _named(known_states, "known_states", data)
-        data.known_states = aligned(known_states, "known_states", data)
+        labels = known_states
+        if not _is_letters(labels, data):
+            labels = _named(labels, "known_states", data)
+        data.known_states = aligned(labels, "known_states", data)
     if lengths is not None:
         data.starts = _starts(lengths, n_steps)
-    return data if groups is None else _grouped(data, groups)
-
-
-def _sequences(y: Any, ndim: int, concatenated: bool) -> Sequences:
-    if isinstance(y, SeriesGroupBy | DataFrameGroupBy):
-        raise TypeError("Pass the observations themselves, with each row's group as groups=")
-    if isinstance(y, Iterator):
-        raise TypeError("The observations are an iterator, which may be endless; pass a list")
-    if not _is_several(y, ndim, concatenated):
-        raw, index = _one(y, ndim)
-        return Sequences(raw, ONE_SEQUENCE, index=None if index is None else [index])
-    if concatenated:
-        raise ValueError(
-            "lengths= and groups= split one concatenation, but y is already several sequences"
-        )
-    return _several(y, ndim)
-
-
-def _is_several(y: Any, ndim: int, concatenated: bool) -> bool:
-    if isinstance(y, np.ndarray) and y.dtype != object:
-        if y.ndim != ndim + 2 or (ndim == 0 and y.shape[1] == 1):
-            return False
-        if ndim == 0 and (y.shape[0] > y.shape[1] or concatenated):
-            raise ValueError(
-                f"y has shape {y.shape}, but this family takes one value per step. If the rows "
-                "are sequences, pass list(y); if the columns are, list(y.T). If each row is one "
-                "observation, use bh.MvNormal or bh.Independent"
-            )
-        return True
-    if not isinstance(y, list | tuple | np.ndarray | pd.Series):
-        return False
-    if isinstance(y, np.ndarray) and y.ndim != 1:
-        return False
-    first = next(iter(y), None)
-    if not isinstance(first, _NESTED) or (isinstance(first, np.ndarray) and first.ndim == 0):
-        return False
-    if ndim == 0:
-        return not (concatenated and all(len(row) == 1 for row in y))
-    if isinstance(first, list | tuple):
-        return isinstance(next(iter(first), None), _NESTED)
-    return np.ndim(first) > 1
-
-
-def _several(y: Any, ndim: int) -> Sequences:
-    if isinstance(y, np.ndarray) and y.dtype != object:
-        raw, _ = _one(y.reshape(-1, *y.shape[2:]), ndim)
-        return Sequences(raw, np.arange(len(y)) * y.shape[1], "stack")
-    y = list(y)
-    index = None
-    if all(type(part) is np.ndarray and part.ndim == ndim + 1 for part in y):
-        arrays, raw = y, Raw(y[0])
-    else:
-        for number, part in enumerate(y):
-            if not isinstance(part, (*_NESTED, str)):
-                raise ValueError(f"y mixes sequences with single values: item {number} is {part!r}")
-        raws, indices = zip(*(_one(_same_columns(part, y[0]), ndim) for part in y), strict=True)
-        arrays, raw = [part.values for part in raws], raws[0]
-        index = list(indices) if any(labels is not None for labels in indices) else None
-        if any(part.categories != raw.categories for part in raws):
-            raw = raw._replace(categories=None)
-    lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
-    if not lengths.all():
-        raise ValueError(f"Sequence {lengths.argmin()} has no observations")
-    if ndim and len({x.shape[1] for x in arrays}) > 1:
-        number = next(i for i, x in enumerate(arrays) if x.shape[1] != arrays[0].shape[1])
-        raise ValueError(
-            f"Sequence {number} has {arrays[number].shape[1]} columns, "
-            f"but sequence 0 has {arrays[0].shape[1]}"
-        )
-    if len({x.dtype.kind in "SU" for x in arrays}) > 1:  # NumPy would turn numbers into text.
-        arrays = [
-            x.astype(str).astype(object) if x.dtype.kind == "S" else x.astype(object)
-            for x in arrays
-        ]
-    values = np.concatenate(arrays)
-    return Sequences(raw._replace(values=values), lengths.cumsum() - lengths, "list", index)
-
-
-def _same_columns(part: Any, first: Any) -> Any:
-    if not (isinstance(part, pd.DataFrame) and isinstance(first, pd.DataFrame)):
-        return part
-    if set(part.columns) != set(first.columns):
-        raise ValueError(
-            f"The sequences have different columns: {list(first.columns)} and {list(part.columns)}"
-        )
-    return part[first.columns]
-
-
-def _one(y: Any, ndim: int) -> tuple[Raw, pd.Index | None]:
-    columns = categories = index = None
-    if type(y) is np.ndarray:
-        values = y
-    elif isinstance(y, pd.Series | pd.DataFrame | pd.Index | pd.api.extensions.ExtensionArray):
-        index = y.index if isinstance(y, pd.Series | pd.DataFrame) else None
-        if isinstance(y, pd.DataFrame):
-            columns, dtypes = tuple(y.columns.tolist()), y.dtypes.tolist()
-        else:
-            y, dtypes = y if isinstance(y, pd.Series) else pd.Series(y), [y.dtype]
-        categories = tuple(
-            tuple(dtype.categories) if isinstance(dtype, pd.CategoricalDtype) else None
-            for dtype in dtypes
-        )
-        values = _from_pandas(y, dtypes)
-    elif isinstance(y, str):
-        encoding, dtype = ("ascii", "S1") if y.isascii() else ("utf-32-le", "<U1")
-        values = np.frombuffer(y.encode(encoding), dtype)
-    elif isinstance(y, Mapping):
-        return _one(pd.DataFrame(y), ndim)[0], None
-    else:
-        values = _as_array(y)
-    if values.ndim == 0:
-        raise ValueError(f"Expected a sequence of observations, not {y!r}")
-    if ndim == 0 and values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    elif ndim == 1 and values.ndim == 1:
-        values = values[:, None]
-    if values.ndim != ndim + 1:
-        expected = "one value" if ndim == 0 else "one row"
-        raise ValueError(
-            f"A sequence has shape {values.shape}, but this family takes {expected} per step"
-            + (_SEVERAL_COLUMNS if ndim == 0 else "")
-        )
-    return Raw(values, columns, categories), index
-
-
-def _as_array(y: Any) -> np.ndarray:
-    if isinstance(y, np.ma.MaskedArray):
-        numeric = y.dtype.kind in "biuf"
-        return np.where(np.ma.getmaskarray(y), np.array(np.nan if numeric else None), y.data)
-    if not isinstance(y, list | tuple):
-        return np.asarray(y)
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, y))):
-        y = [x.tolist() if isinstance(x, np.ma.MaskedArray) else x for x in y]  # Masked is None.
-    try:
-        values = np.asarray(y)
-    except ValueError:
-        raise ValueError("The rows of a sequence have different lengths") from None
-    # NumPy would turn the NaN or the number in a list of words into a word.
-    return np.array(y, dtype=object) if values.dtype.kind in "SU" else values
-
-
-def _from_pandas(table: pd.Series | pd.DataFrame, dtypes: list) -> np.ndarray:
-    if not all(dtype.kind in "biuf" for dtype in dtypes):
-        return table.astype(object).to_numpy()
-    if len(set(dtypes)) == 1 and isinstance(dtypes[0], np.dtype):
-        return table.to_numpy()
-    return table.to_numpy(np.float64, na_value=np.nan)
+    if groups is not None:
+        data = _grouped(data, groups)
+    if covariates is not None or times is not None or known_states is not None:
+        check_among(y, covariates=covariates, groups=groups, times=times, known_states=known_states)
+    if data.index and times is None:
+        check_time_order(data)
+    return data
 
 
 def aligned(x: Any, name: str, data: Sequences) -> np.ndarray:
@@ -219,13 +68,12 @@ def aligned(x: Any, name: str, data: Sequences) -> np.ndarray:
     if data.container != "one" and isinstance(x, list | tuple) and len(x) == len(data.starts):
         x = [[None] * n if part is None else part for part, n in zip(x, data.lengths, strict=True)]
         x = [list(part) if isinstance(part, str) and len(part) > 1 else part for part in x]
-    if data.container == "stack" and np.ndim(x) == 2:
+    elif isinstance(x, list | tuple) and len(x) == data.n_steps and _has_tuples(x):
+        return np.fromiter(x, object, len(x))
+    if data.container != "one" and isinstance(x, np.ndarray) and x.shape[:-1] == data.starts.shape:
         x = list(x)
-    _check_index(x, name, data)
-    other = read(x, 0)
-    if other.container != "one" and other.n_steps == data.n_steps and data.container == "one":
-        return other.raw.values
-    if other.container != "one" and len(other.starts) == len(data.starts):
+    other = unpack(x, 0, name)
+    if other.container != "one" and len(other.starts) == len(data.starts) > 1:
         for number in np.flatnonzero(other.lengths != data.lengths)[:1]:
             raise ValueError(
                 f"Sequence {number} has {data.lengths[number]} observations, "
@@ -233,72 +81,77 @@ def aligned(x: Any, name: str, data: Sequences) -> np.ndarray:
             )
     if other.n_steps != data.n_steps:
         raise ValueError(f"{name} has {other.n_steps} values, but y has {data.n_steps} steps")
+    check_same_order(name, other.index, data.index)
     return other.raw.values
 
 
-def _check_index(x: Any, name: str, data: Sequences) -> None:
-    """Rows are matched by position, which is a mistake if the labels are in another order."""
-    if isinstance(x, pd.Series | pd.DataFrame) and data.container == "one" and data.index:
-        index = data.index[0]
-        if index is None or len(x) != len(index) or x.index.equals(index):
-            return
-        if x.index.isin(index).all():
-            raise ValueError(
-                f"{name} has the index of y in another order. Rows are matched by position, "
-                f"so pass {name}.loc[y.index]"
-            )
+def _has_tuples(labels: Any) -> bool:
+    """Whether some are tuples of several parts, unlike the rows of a one-column query."""
+    return tuple in set(map(type, labels)) and any(type(x) is tuple and x[1:] for x in labels)
 
 
-def _frame(covariates: Any, data: Sequences) -> pd.DataFrame:
-    table = as_pandas(covariates, "covariates")
-    if isinstance(table, list | tuple):
-        parts = [as_frame(part, "covariates") for part in covariates]
+def _covariates(covariates: Any, y: Any, data: Sequences) -> pd.DataFrame:
+    is_list = isinstance(covariates, list | tuple)
+    table = as_pandas(covariates, "covariates") if is_list else covariates  # It may be records.
+    if isinstance(table, list | tuple) and table:
+        given, parts = table, [as_frame(part, "covariates") for part in table]
         if data.container != "one" and [len(part) for part in parts] != data.lengths.tolist():
             raise ValueError("covariates must hold one table per sequence, with a row per step")
-        table = covariates = pd.concat(parts)
-    frame = as_frame(table, "covariates")
-    if has_index(covariates):
-        _check_index(frame, "covariates", data)
+        frame = pd.concat(parts)
+    else:
+        frame = as_frame(table, "covariates")
+        given, parts = [covariates], [frame]
+    if _names_columns(y, frame):
+        raise ValueError(
+            f"y must be the observations, not the name of a column. Pass covariates[{y!r}]"
+        )
     if len(frame) != data.n_steps:
-        raise ValueError(f"covariates has {len(frame)} rows, but y has {data.n_steps} steps")
+        letters = f": the letters of {reprlib.repr(y)}" if isinstance(y, str) else ""
+        raise ValueError(
+            f"covariates has {len(frame)} rows, but y has {data.n_steps} steps{letters}"
+        )
+    indices = [part.index if has_index(x) else None for x, part in zip(given, parts, strict=True)]
+    check_same_order("covariates", indices, data.index)
     return frame.reset_index(drop=True)
 
 
+def _names_columns(x: Any, table: pd.DataFrame | None) -> bool:
+    """Whether it is the name of a column, or a list of names and not of one label for each row."""
+    if table is None:
+        return False
+    if isinstance(x, list) and 0 < len(x) != len(table):
+        return all(isinstance(name, str) and name in table for name in x)
+    return isinstance(x, str) and x in table
+
+
 def _is_letters(x: Any, data: Sequences) -> bool:
-    is_column = isinstance(x, str) and data.covariates is not None and x in data.covariates
-    return isinstance(x, str) and len(x) == data.n_steps and not is_column
+    return isinstance(x, str) and len(x) == data.n_steps and not _names_columns(x, data.covariates)
 
 
 def _named(x: Any, name: str, data: Sequences) -> Any:
-    """The column of covariates that a string names."""
-    if not isinstance(x, str):
-        return x
-    if data.covariates is None or x not in data.covariates:
-        raise ValueError(f"{name}={x!r} is not a column of covariates; pass the labels")
-    data.covariates_named = True
-    return data.covariates[x].array
-
-
-def _times(values: np.ndarray) -> tuple[np.ndarray, bool]:
-    """As NumPy times or numbers, and whether they had a time zone."""
-    kind = pd.api.types.infer_dtype(values) if values.dtype == object else ""
-    if kind == "period":
-        return pd.PeriodIndex(values).to_timestamp().to_numpy(), False
-    if kind.startswith("date"):
-        zoned = {getattr(x, "tzinfo", None) is not None for x in values[~pd.isna(values)]}
-        if len(zoned) > 1:
-            raise ValueError("Some of the times have a time zone and some do not")
-        return pd.to_datetime(values, utc=True).tz_localize(None).to_numpy(), True in zoned
-    return pd.to_timedelta(values).to_numpy() if kind.startswith("timedelta") else values, False
+    """The columns of covariates that `x` names, or else `x`."""
+    if data.covariates is not None and _names_columns(x, data.covariates):
+        data.covariates_named = True
+        columns = data.covariates[x]
+        return columns.array if isinstance(x, str) else columns
+    if isinstance(x, str):
+        raise ValueError(f"{name}={reprlib.repr(x)} is not a column of covariates; pass its values")
+    return x
 
 
 def _starts(lengths: Any, n_steps: int) -> np.ndarray:
     given = np.asarray(lengths)
+    if given.dtype == object and pd.api.types.infer_dtype(given.ravel(), skipna=False) == "integer":
+        given = given.clip(-1, MAX_STEPS + 1).astype(np.int64)
     if given.ndim != 1 or given.dtype.kind not in "iuf" or not given.size:
-        raise ValueError(f"lengths must be a list of whole numbers, not {lengths!r}")
-    if given.dtype.kind == "f" or given.min() < 1:
+        raise ValueError(f"lengths must be a list of whole numbers, not {reprlib.repr(lengths)}")
+    if given.dtype.kind == "f" or given.item(given.argmin()) < 1:
         for number in np.flatnonzero(~(given >= 1) | (given != np.floor(given)))[:1]:
             raise ValueError(f"lengths[{number}] is {given[number]}, not a positive whole number")
+    if given.item(longest := given.argmax()) > n_steps:  # Their sum could overflow.
+        raise ValueError(
+            f"lengths add up to more than the {n_steps} steps of y: lengths[{longest}] alone does"
+        )
     counts = np.asarray(given, np.int64)
     ends = counts.cumsum()
     if ends[-1] != n_steps:
@@ -308,19 +161,7 @@ def _starts(lengths: Any, n_steps: int) -> np.ndarray:
 
 def _grouped(data: Sequences, groups: Any) -> Sequences:
     """Gather each group's rows, keeping their order. Groups come in order of first appearance."""
-    labels = as_pandas(_named(groups, "groups", data), "groups")
-    if has_index(groups):
-        _check_index(labels, "groups", data)
-    if isinstance(labels, pd.DataFrame):
-        codes, names = pd.MultiIndex.from_frame(labels).factorize()
-        codes[labels.isna().any(axis=1).to_numpy()] = -1
-        aligned(codes, "groups", data)
-        names = names.set_names(list(labels.columns))
-    else:
-        name = groups if isinstance(groups, str) else getattr(labels, "name", None)
-        labels = labels.array if isinstance(labels, pd.Series) else labels
-        codes, names = pd.factorize(aligned(labels, "groups", data))
-        names = pd.Index(names, name=name, tupleize_cols=False)
+    codes, names = _group_codes(data, groups)
     if (codes < 0).any():
         raise ValueError(f"The group of row {codes.argmin()} is missing")
     counts = np.bincount(codes)
@@ -331,3 +172,22 @@ def _grouped(data: Sequences, groups: Any) -> Sequences:
         data.index, data.order = index, order
     data.starts, data.names = starts, names
     return data
+
+
+def _group_codes(data: Sequences, groups: Any) -> tuple[np.ndarray, pd.Index]:
+    """Each row's group, or -1 if that is missing, and the names of the groups."""
+    labels = _named(groups, "groups", data)
+    if isinstance(labels, xr.Dataset):
+        labels = labels.reset_coords(drop=True)
+    labels = labels.to_frame() if isinstance(labels, pd.MultiIndex) else as_pandas(labels, "groups")
+    if has_index(groups):
+        check_same_order("groups", [labels.index], data.index)
+    if isinstance(labels, pd.DataFrame):
+        codes, keys = pd.MultiIndex.from_frame(labels).factorize()
+        codes[labels.isna().any(axis=1).to_numpy()] = -1
+        named = groups.names if isinstance(groups, pd.MultiIndex) else list(labels.columns)
+        return aligned(codes, "groups", data), keys.set_names(named)
+    name = groups if isinstance(groups, str) else getattr(labels, "name", None)
+    values = aligned(labels.array if isinstance(labels, pd.Series) else labels, "groups", data)
+    codes, names = pd.factorize(values)
+    return codes, pd.Index(names, name=name, tupleize_cols=False)

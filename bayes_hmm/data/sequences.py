@@ -71,11 +71,8 @@ class Sequences:
 
     def labels(self) -> pd.Index | None:
         """The pandas index, in the order of the steps."""
-        indices = [index for index in self.index or () if index is not None]
-        if not self.index or len(indices) < len(self.index):
-            return None
-        joined = indices[0].append(indices[1:])
-        return joined if self.order is None else joined[self.order]
+        labels = joined(self.index)
+        return labels if labels is None or self.order is None else labels[self.order]
 
     def take(self, steps: Any, starts: np.ndarray) -> "Sequences":
         """Some of the steps, as plain concatenated sequences."""
@@ -155,6 +152,12 @@ class Sequences:
         if isinstance(shaped, list):
             return [part.T for part in shaped]
         return shaped.T if shaped.ndim == 2 else shaped.swapaxes(1, 2)
+
+
+def joined(indices: list[pd.Index | None] | None) -> pd.Index | None:
+    """The indexes end to end, if none is missing."""
+    known = [index for index in indices or () if index is not None]
+    return known[0].append(known[1:]) if indices and len(known) == len(indices) else None
 
 
 def _labelled(rows: np.ndarray, index: pd.Index | None, columns: Sequence | None, name: str) -> Any:

@@ -1,12 +1,15 @@
 """Any library's tables and columns, as pandas."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
 import xarray as xr
+
+_TIME_NAMES = {"time", "t", "timestamp", "date", "year", "years", "yr", "step"}
 
 
 def as_frame(table: Any, name: str) -> pd.DataFrame:
@@ -33,50 +36,67 @@ def as_frame(table: Any, name: str) -> pd.DataFrame:
             f"{name} need column names: pass a DataFrame or a dict of columns, "
             f"not {type(table).__name__}"
         )
-    for position, dtype in enumerate(frame.dtypes):
-        if dtype == np.object_ or isinstance(dtype, pd.ArrowDtype):
-            frame = frame.copy(deep=False)
-            frame.isetitem(position, _plain(frame.iloc[:, position]))
     return frame
 
 
 def as_pandas(x: Any, name: str) -> Any:
     """A table as a DataFrame and a column as a Series. Anything else is returned as it is."""
     x = _converted(x, name)
-    if isinstance(x, pd.DataFrame) and not x.columns.is_unique:
-        twice = x.columns[x.columns.duplicated()].tolist()[0]
-        raise ValueError(f"{name} has more than one column named {twice!r}; rename or drop one")
+    if isinstance(x, pd.Series):
+        return _plain(x)
+    if isinstance(x, pd.DataFrame):
+        if not x.columns.is_unique:
+            twice = x.columns[x.columns.duplicated()].tolist()[0]
+            raise ValueError(f"{name} has more than one column named {twice!r}; rename or drop one")
+        for position, dtype in enumerate(x.dtypes.tolist()):
+            if dtype == np.object_ or isinstance(dtype, pd.ArrowDtype):
+                x = x.copy(deep=False)
+                x.isetitem(position, _plain(x.iloc[:, position]))
     return x
+
+
+def row_labels(x: Any) -> pd.Index | None:
+    """The index of a pandas object, or the coordinate along the steps of an xarray one."""
+    if isinstance(x, xr.DataArray | xr.Dataset):
+        return x.indexes.get(_step_dim(x)) if x.sizes else None
+    return x.index if isinstance(x, pd.Series | pd.DataFrame) else None
 
 
 def has_index(x: Any) -> bool:
     """Whether the rows have labels of their own, and not just those that pandas would add."""
-    if isinstance(x, xr.DataArray | xr.Dataset):
-        return bool(x.sizes) and step_dim(x) in x.indexes
-    if isinstance(x, Mapping):
-        return any(map(has_index, x.values()))
-    return isinstance(x, pd.Series | pd.DataFrame)
+    if isinstance(x, Mapping) and not isinstance(x, xr.Dataset):
+        return any(isinstance(column, dict) or has_index(column) for column in x.values())
+    return row_labels(x) is not None
 
 
-def step_dim(x: xr.DataArray | xr.Dataset) -> Any:
-    """The dimension that is dated or called time, or else the first that text does not label."""
+def is_timed(index: pd.Index) -> bool:
+    """Whether its type or its name says that it holds times."""
+    if index.dtype.kind in "mM" or isinstance(index, pd.PeriodIndex | xr.CFTimeIndex):
+        return True
+    return str(index.name).lower() in _TIME_NAMES or index.inferred_type.startswith("date")
 
-    def rank(dim: Any) -> int:
-        kind = x.indexes[dim].inferred_type if dim in x.indexes else ""
-        timed = kind.startswith(("date", "period", "timedelta")) or str(dim).lower() == "time"
-        return 0 if timed else 2 if kind == "string" else 1
 
-    return min(x.sizes, key=rank)
+def time_dim(x: xr.DataArray | xr.Dataset) -> Any:
+    """The dimension that holds times, or None."""
+    timed = (dim for dim in x.sizes if is_timed(x.get_index(dim).to_flat_index().rename(dim)))
+    return next(timed, None)
+
+
+def _step_dim(x: xr.DataArray | xr.Dataset) -> Any:
+    """That of time, or else the first that is not labelled with text, as columns are."""
+    timed = time_dim(x)
+    return min(x.sizes, key=lambda dim: (dim != timed, x.get_index(dim).inferred_type == "string"))
 
 
 def _converted(x: Any, name: str) -> Any:
-    if isinstance(x, pd.Series | pd.DataFrame):
-        return x
+    if isinstance(x, list | tuple):
+        return pd.DataFrame(list(map(_fields, x))) if x and all(map(_is_record, x)) else x
     if isinstance(x, np.ndarray):
         return x if x.dtype.names is None else _from_columns({c: x[c] for c in x.dtype.names}, name)
-    if isinstance(x, list | tuple):
-        is_records = len(x) and all(isinstance(row, Mapping) and _is_record(row) for row in x)
-        return pd.DataFrame([dict(row) for row in x]) if is_records else x
+    if isinstance(x, pd.Series | pd.DataFrame) or pd.api.types.is_scalar(x):
+        return x
+    if isinstance(x, pd.Index | pd.api.extensions.ExtensionArray):
+        return pd.Series(x, copy=False)
     if isinstance(x, xr.DataArray | xr.Dataset):
         return _from_xarray(x, name)
     if isinstance(x, Mapping):
@@ -95,18 +115,28 @@ def _converted(x: Any, name: str) -> Any:
     return x.to_pandas() if is_arrow else x
 
 
-def _is_record(row: Mapping) -> bool:
-    return not any(map(pd.api.types.is_list_like, row.values()))
+def _fields(row: Any) -> dict | None:
+    if isinstance(row, tuple) and hasattr(row, "_asdict"):
+        return row._asdict()
+    return dict(row) if isinstance(row, Mapping) else None
+
+
+def _is_record(row: Any) -> bool:
+    fields = _fields(row)
+    return fields is not None and not any(map(pd.api.types.is_list_like, fields.values()))
 
 
 def _from_columns(columns: Mapping, name: str) -> pd.DataFrame:
     """pandas matches the rows of Series by their labels, and of the rest by position."""
     found = {}
     for key, given in columns.items():
+        given = pd.Series(given) if isinstance(given, dict) else given
         column = _converted(given, f"{name}[{key!r}]")
-        found[key] = (
-            column.array if isinstance(column, pd.Series) and not has_index(given) else column
-        )
+        if isinstance(column, pd.Series):
+            column = column if has_index(given) else column.array
+        elif hasattr(column, "__array__"):
+            column = np.asanyarray(column)
+        found[key] = column
     indices = [x.index for x in found.values() if isinstance(x, pd.Series)]
     if len(indices) < len(found) and not all(x.equals(indices[0]) for x in indices):
         raise ValueError(
@@ -116,7 +146,7 @@ def _from_columns(columns: Mapping, name: str) -> pd.DataFrame:
     try:
         return pd.DataFrame(found)
     except (TypeError, ValueError) as error:
-        shapes = {key: len(x) for key, x in found.items() if hasattr(x, "__len__")}
+        shapes = reprlib.repr({key: len(x) for key, x in found.items() if isinstance(x, Sized)})
         raise ValueError(
             f"A dict is read as a table, but the values of {name}, of lengths {shapes}, are not "
             f"its columns: {error}. If they are separate sequences, pass list({name}.values())"
@@ -125,7 +155,7 @@ def _from_columns(columns: Mapping, name: str) -> pd.DataFrame:
 
 def _from_xarray(x: xr.DataArray | xr.Dataset, name: str) -> Any:
     if isinstance(x, xr.DataArray):
-        return x.transpose(step_dim(x), ...).to_pandas() if x.ndim in (1, 2) else x
+        return x.transpose(_step_dim(x), ...).to_pandas() if x.ndim in (1, 2) else x
     if len(x.sizes) != 1:
         raise ValueError(
             f"{name} has the dimensions {list(x.sizes)}, but a table has one. Select from it, or "
@@ -157,7 +187,7 @@ def _plain(column: pd.Series) -> pd.Series:
         column = _from_narwhals(
             nw.from_native(column.array.__arrow_array__(), series_only=True)
         ).set_axis(column.index)
-    if pd.api.types.infer_dtype(column) == "decimal":
+    if column.dtype == object and pd.api.types.infer_dtype(column) == "decimal":
         floats = pd.Series(column.to_numpy(na_value=np.nan), column.index, np.float64)
         if floats.nunique() == column.nunique():  # Or else they are identifiers, and too long.
             return floats

@@ -1,6 +1,7 @@
 """Observations as numbers or as codes of labels, with gaps marked."""
 
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -20,8 +21,14 @@ class Raw(NamedTuple):
     values: np.ndarray
     columns: tuple | None = None
     categories: tuple | None = None  # For each column, a pandas categorical's, or None.
+    partly_named: bool = False  # Whether some sequences were arrays, without `columns`.
 
     def select(self, positions: Sequence[int], *, scalar: bool) -> "Raw":
+        if self.partly_named and list(positions) != list(range(self.values.shape[1])):
+            raise ValueError(
+                f"y mixes arrays with tables whose columns, {list(self.columns or ())}, are not in "
+                "the model's order, so the arrays' order is unclear. Name their columns too"
+            )
         return Raw(
             self.values[:, positions[0] if scalar else positions],
             self.columns and tuple(self.columns[i] for i in positions),
@@ -38,6 +45,9 @@ class BadValue(ValueError):
         value = value.decode() if isinstance(value, bytes) else value
         self.row, self.value, self.problem = row, value, problem
         super().__init__(self.at(f"row {row}"))
+
+    def __reduce__(self) -> tuple:
+        return BadValue, (self.row, self.value, self.problem)
 
     def at(self, place: str, what: str = "The observation") -> str:
         return f"{what} at {place} is {self.value!r}, {self.problem}"
@@ -93,7 +103,9 @@ def as_numbers(values: np.ndarray) -> np.ndarray:
                     value,
                     "which is text, not a number. Convert it first, for example with pd.to_numeric",
                 )
-            if not isinstance(value, Real | np.bool_) or isinstance(value, np.timedelta64):
+            if not isinstance(value, Real | Decimal | np.bool_) or isinstance(
+                value, np.timedelta64
+            ):
                 raise BadValue(int(position[0]), value, "which is not a real number")
     return np.where(missing, np.nan, values).astype(np.float64)
 
@@ -106,6 +118,16 @@ def _plain(labels: np.ndarray) -> list:
     return [x.decode() if isinstance(x, bytes) else x for x in labels.tolist()]
 
 
+def _hashed[T](function: Callable[[np.ndarray], T], labels: np.ndarray, start: int) -> T:
+    try:
+        return function(labels)
+    except TypeError:
+        for row, label in enumerate(labels, start):
+            if not pd.api.types.is_hashable(label):
+                raise BadValue(row, label, "which is not a single label") from None
+        raise
+
+
 def count_from_zero(labels: tuple) -> bool:
     return all(type(x) is int for x in labels) and labels == tuple(range(len(labels)))
 
@@ -113,8 +135,8 @@ def count_from_zero(labels: tuple) -> bool:
 def distinct(values: np.ndarray) -> tuple:
     """The labels that occur, sorted if they can be."""
     found: set = set()
-    for _, part in chunks(values):
-        labels = np.unique(part) if part.dtype.kind in "SU" else pd.unique(part)
+    for start, part in chunks(values):
+        labels = np.unique(part) if part.dtype.kind in "SU" else _hashed(pd.unique, part, start)
         found.update(_plain(labels[~pd.isna(labels)]))
         if len(found) > MAX_SYMBOLS:
             raise ValueError(f"There are more than {MAX_SYMBOLS:,} different labels, the limit")
@@ -166,8 +188,8 @@ class Labels:
         for start, part in chunks(values):
             letters = part.dtype in (np.dtype("S1"), np.dtype("U1"))
             keys = part.view(f"u{part.itemsize}") if letters else part
-            positions, found = pd.factorize(keys)
-            labels = [chr(x) for x in found] if letters else _plain(found)
+            positions, found = _hashed(pd.factorize, keys, start)
+            labels = [chr(x) if x else "" for x in found] if letters else _plain(found)
             table = np.array([*(self._codes.get(x, -1) for x in labels), self.count])
             if (table < 0).any():
                 row = int((table[positions] < 0).argmax())

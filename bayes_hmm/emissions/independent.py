@@ -114,6 +114,8 @@ class Independent(Family):
             positions = self._positions_by_name(raw.columns)
         else:
             positions = self._positions_in_order(raw.values.shape[1])
+        if raw.partly_named:  # Selecting them all checks that none moves.
+            raw = raw.select([at for own in positions.values() for at in own], scalar=False)
         return {
             name: raw.select(positions[name], scalar=not part.ndim)
             for name, part in self.parts.items()
