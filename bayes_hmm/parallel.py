@@ -152,5 +152,7 @@ def jobs[T](function: Callable[[Any], T], items: Sequence[Any], *, threaded: boo
     chosen = n_jobs not in (None, 1) or not isinstance(backend, BACKENDS[DEFAULT_BACKEND])
     if len(items) > 1 and chosen and not _state.busy:
         calls = (delayed(partial(_alone, function))(item) for item in items)
-        return Parallel(return_as="generator")(calls)
+        return Parallel(return_as="generator" if backend.supports_return_generator else "list")(
+            calls
+        )
     return ordered_map(function, items, ahead=len(items)) if threaded else map(function, items)

@@ -13,7 +13,8 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm.core.compiler import Kernel, UnsupportedGraph
-from bayes_hmm.core.compiler.kernel import LOCK
+from bayes_hmm.core.compiler.kernel import LOCK, graphs_in_float64
+from bayes_hmm.keys import refuse_outdated
 
 type Key = object  # Anything hashable that names a graph.
 type Arrays = Mapping[str, np.ndarray]
@@ -30,6 +31,7 @@ _programs: dict[Key, "Program"] = {}
 class Program:
     """A compiled graph, and the names of the arrays that it reads."""
 
+    @graphs_in_float64()
     def __init__(self, build: Build, fixed: Arrays, long: Arrays) -> None:
         symbols = {name: _symbol(name, x, np.shape(x)) for name, x in fixed.items()}
         symbols |= {name: _symbol(name, x, (None, *x.shape[1:])) for name, x in long.items()}
@@ -61,6 +63,7 @@ def program(key: Key, build: Build, fixed: Arrays, long: Arrays) -> Program:
     )
     if (found := _programs.get(full_key)) is None:
         with LOCK:
+            refuse_outdated(key)
             found = _programs.get(full_key) or Program(build, fixed, long)
             if len(_programs) >= _KEPT:
                 del _programs[next(iter(_programs))]
@@ -93,11 +96,12 @@ def stabilised(x: Any, *inputs: TensorVariable) -> Any:
 
 
 def _symbol(name: str, x: np.ndarray, shape: tuple) -> TensorVariable:
-    return pt.tensor(name, dtype=x.dtype.name if x.dtype.kind in "biu" else "float64", shape=shape)
+    whole = x.dtype.kind in "biu" and x.dtype != np.uint64  # Kernels leave that type to Python.
+    return pt.tensor(name, dtype=x.dtype.name if whole else "float64", shape=shape)
 
 
 def _with_pytensor(inputs: list, outputs: list) -> Callable:
-    """For the rare user's density that the loop generator cannot take."""
+    """For the rare user's graph that the loop generator cannot take."""
     import pymc as pm
 
     function, lock = pm.compile(inputs, outputs, allow_input_downcast=True), threading.Lock()

@@ -15,6 +15,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from bayes_hmm.bayes.density import data_arrays, log_likelihood
 from bayes_hmm.bayes.trace import OBSERVED_NAME, coordinates, observed_dims
+from bayes_hmm.core.compiler.kernel import graphs_in_float64
 from bayes_hmm.distribution.densities import uncast
 from bayes_hmm.inference import simulation
 from bayes_hmm.inference.dataset import Dataset
@@ -32,12 +33,15 @@ class Standardised(Transform):
     def __init__(self, variable: Variable, constants: Symbols, scales: np.ndarray) -> None:
         self.variable, self.constants, self.scales = variable, constants, scales
 
+    @graphs_in_float64()
     def forward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
         return self.variable.unconstrain(value, self.constants) / self.scales
 
+    @graphs_in_float64()
     def backward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
         return self.variable.constrain(value * self.scales, self.constants).value
 
+    @graphs_in_float64()
     def log_jac_det(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
         return self.variable.constrain(value * self.scales, self.constants).log_jacobian
 
@@ -77,6 +81,7 @@ class ObservedRV(RandomVariable):
 
 
 @_logprob.register(ObservedRV)
+@graphs_in_float64()
 def _observed_logp(
     op: ObservedRV, values: Any, rng: Any, size: Any, *learned: Any, **kwargs: Any
 ) -> TensorVariable:
@@ -103,6 +108,7 @@ def _observed_support_point(op: ObservedRV, rv: Any, *inputs: Any) -> TensorVari
     return pt.as_tensor(np.nan_to_num(op.y))
 
 
+@graphs_in_float64()
 def pymc_model(dataset: Dataset, space: Space, scales: np.ndarray | None = None) -> pm.Model:
     constants = _tensors(space.constants)
     stops = np.cumsum([v.size for v in space.variables])[:-1]

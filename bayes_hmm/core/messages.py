@@ -13,7 +13,9 @@ from bayes_hmm.core.semirings import Log, Semiring, possible_or_zero
 # (1e-307 * K * HEAVIEST**2 / SAFE) is below FLOOR. docs/algorithms.md has the argument.
 SAFE, HEAVIEST, FLOOR = 1e-80, 1e10, 1e-200
 _LARGEST = 1e300
-_NEED_FILTERED = {"filtered", "log_filtered"}
+# Beside a log weight of this size, others lose 1e-11.
+DEEPEST = -1e5
+_NEED_FILTERED = {"filtered", "log_filtered", "scores"}
 _NEED_POSTERIOR = {"smoothed", "grad_initial", "grad_transition", "grad_emission"}
 
 
@@ -72,6 +74,10 @@ class Messages:
 
     def _flags(self, steps: TensorVariable) -> TensorVariable:
         return pt.alloc(np.False_, self.n_steps)[steps].set(np.True_)
+
+    def previous(self, rows: TensorVariable) -> TensorVariable:
+        """The row before each. The first step, which is a restart, has its own."""
+        return rows[pt.maximum(pt.arange(self.n_steps) - 1, 0)]
 
     @cached_property
     def _moves(self) -> TensorVariable:
@@ -161,6 +167,11 @@ class Messages:
         return self.semiring.to_log(self._forward)
 
     @property
+    def scores(self) -> TensorVariable:
+        """`log_filtered` up to a constant in each step, for the walk back."""
+        return self.log_filtered
+
+    @property
     def path(self) -> TensorVariable:
         return self.walk_back(self._sweeps[0].rows)
 
@@ -204,7 +215,7 @@ class Messages:
 
     @property
     def grad_emission(self) -> TensorVariable:
-        return _pooled(self.smoothed, self.emission_rows, self.log_emission)
+        return pooled(self.smoothed, self.emission_rows, self.log_emission)
 
     @cached_property
     def _grad_predicted(self) -> TensorVariable:
@@ -220,24 +231,24 @@ class Messages:
         ring = self.semiring
         first = ring.times(self._grad_predicted[self.starts], ring.from_log(self.before))
         first = ring.to_probability(first)
-        return _finite(first if self.initial.ndim == 2 else first.sum(0), self.initial)
+        return finite(first if self.initial.ndim == 2 else first.sum(0), self.initial)
 
     @property
     def grad_transition(self) -> TensorVariable:
         ring = self.semiring
-        earlier = self._forward[pt.maximum(pt.arange(self.n_steps) - 1, 0)]
+        earlier = self.previous(self._forward)
         later = pt.switch(self.restart[:, None], ring.zero, self._grad_predicted)
 
         def outer(a: TensorVariable, b: TensorVariable) -> TensorVariable:
             return ring.to_probability(ring.times(a[..., :, None], b[..., None, :]))
 
         if self.transition.ndim == 3:
-            total = _pooled(outer(earlier, later), self.transition_rows, self.transition)
+            total = pooled(outer(earlier, later), self.transition_rows, self.transition)
         elif isinstance(ring, Log):
             total = self.schedule.total(outer, earlier, later)
         else:
             total = earlier.T @ later
-        return _finite(total, self.transition) if isinstance(ring, Log) else total
+        return finite(total, self.transition) if isinstance(ring, Log) else total
 
     @cached_property
     def in_range(self) -> TensorVariable:
@@ -249,6 +260,20 @@ class Messages:
         weights = [self.transition, self.initial, self._first, pt.exp(self.before), self._last]
         light = [x.max() < HEAVIEST for x in weights]
         return reduce(pt.and_, light, reduce(pt.and_, checks).all())
+
+    @property
+    def depth(self) -> TensorVariable:
+        """The least log scale of a possible step: how far down the scan has had to reach."""
+        if not isinstance(self.semiring, Log):
+            return pt.constant(np.log(SAFE))
+        return possible_or_zero(self.scale).min()
+
+    @property
+    def precise(self) -> TensorVariable:
+        """Whether a pass in logs added no weight to one that swamps it, and met no NaN."""
+        weights = [((x >= 0) & (x < np.inf)).all() for x in (self.initial, self.transition)]
+        logs = [(x < np.inf).all() for x in (self.log_emission, self.before, self.after)]
+        return reduce(pt.and_, [*weights, *logs], self.depth > DEEPEST)
 
     @property
     def dense(self) -> TensorVariable:
@@ -282,12 +307,10 @@ def _rows(table: TensorVariable, rows: TensorVariable | None) -> TensorVariable:
     return table if rows is None else table[rows]
 
 
-def _pooled(
-    x: TensorVariable, rows: TensorVariable | None, table: TensorVariable
-) -> TensorVariable:
+def pooled(x: TensorVariable, rows: TensorVariable | None, table: TensorVariable) -> TensorVariable:
     return x if rows is None else pt.zeros_like(table)[rows].inc(x)
 
 
-def _finite(gradient: TensorVariable, weights: TensorVariable) -> TensorVariable:
+def finite(gradient: TensorVariable, weights: TensorVariable) -> TensorVariable:
     """At a zero weight the gradient can overflow, and the chain rule would turn that into NaN."""
     return pt.minimum(gradient, pt.switch(weights > 0, np.finfo(float).max, _LARGEST))

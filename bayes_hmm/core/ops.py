@@ -1,4 +1,4 @@
-"""The scan as PyTensor ops: scaled first, in logs if that may have lost something."""
+"""The scan as PyTensor ops: scaled first, then in logs and in split logs if it must be."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -17,6 +17,7 @@ from bayes_hmm.core.compiler import KernelOp
 from bayes_hmm.core.compiler.ops import Layout
 from bayes_hmm.core.messages import Messages
 from bayes_hmm.core.semirings import SEMIRINGS
+from bayes_hmm.core.split import SplitMessages
 
 GRADIENT = ("log_likelihood", "grad_initial", "grad_transition", "grad_emission")
 
@@ -50,9 +51,10 @@ class Forward(KernelOp):
     With `exact_ends`, states too improbable to matter within these steps are still tracked,
     because the caller will continue from the messages at the ends. With `sparse`, the upper bound
     is expected to be needed, so it is run beside the first pass instead of after it.
+    `split` asks for `SplitMessages`, which a semiring of logs otherwise turns to when it must.
     """
 
-    __props__ = ("wanted", "form", "semiring", "exact_ends", "sparse")
+    __props__ = ("wanted", "form", "semiring", "exact_ends", "sparse", "split")
 
     def __init__(
         self,
@@ -61,10 +63,12 @@ class Forward(KernelOp):
         semiring: str = "scaled",
         exact_ends: bool = False,
         sparse: bool = False,
+        split: bool = False,
     ) -> None:
         self.wanted, self.form, self.semiring = wanted, form, semiring
         self.exact_ends = exact_ends and semiring == "scaled"
         self.sparse = sparse and self._can_be_bounded
+        self.split, self.unchecked = split, not split  # Any NaN ends up in the split pass.
 
     @property
     def _can_be_bounded(self) -> bool:
@@ -74,6 +78,7 @@ class Forward(KernelOp):
         axes = {
             "log_likelihood": "",
             "possibility": "",
+            "depth": "",
             "increments": "t",
             "path": "t",
             "forward_message": "k",
@@ -88,10 +93,11 @@ class Forward(KernelOp):
         return self.form.inputs(), outputs
 
     def define(self, **inputs: Any) -> dict[str, TensorVariable]:
-        messages = Messages(
-            SEMIRINGS[self.semiring], (*self.wanted, *["bounded"] * self.sparse), **inputs
-        )
-        results = [getattr(messages, name) for name in self.wanted]
+        semiring = SEMIRINGS[self.semiring]
+        if self.split:
+            split = SplitMessages(semiring, self.wanted, **inputs)
+            return {name: getattr(split, name) for name in self.wanted}
+        messages = Messages(semiring, (*self.wanted, *["bounded"] * self.sparse), **inputs)
         if self.semiring == "scaled":
             exact = messages.dense
             if self.sparse:
@@ -100,18 +106,20 @@ class Forward(KernelOp):
                 known = {"scale": messages.scale, "densities": messages.densities}
                 bounded = UpperBound(self.form).named(**inputs, **known)["agrees"]
                 exact = ifelse(exact | ~messages.in_range, exact, bounded)
-            in_logs = list(Forward(self.wanted, self.form, "log").named(**inputs).values())
-            results = [
-                pt.specify_shape(x, y.type.shape) for x, y in zip(results, in_logs, strict=True)
-            ]
-            results = ifelse(exact & messages.in_range, results, in_logs)
+            exact, otherwise = exact & messages.in_range, Forward(self.wanted, self.form, "log")
+        else:
+            exact = messages.precise
+            otherwise = Forward(self.wanted, self.form, self.semiring, split=True)
+        safer = otherwise.named(**inputs)
+        results = [pt.specify_shape(getattr(messages, x), y.type.shape) for x, y in safer.items()]
+        results = ifelse(exact, results, list(safer.values()))
         results = results if isinstance(results, list | tuple) else [results]
         return dict(zip(self.wanted, results, strict=True))
 
     def with_gradient(self) -> "Forward":
         if self.wanted != GRADIENT[:1] or self.semiring == "max":
             raise NotImplementedError("only the log-likelihood can be differentiated")
-        return Forward(GRADIENT, self.form, self.semiring, self.exact_ends, self.sparse)
+        return Forward(GRADIENT, self.form, self.semiring, self.exact_ends, self.sparse, self.split)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[position < 3] * len(node.outputs) for position in range(len(node.inputs))]
@@ -126,6 +134,7 @@ class UpperBound(KernelOp):
     """Check a scaled pass against one that adds back everything underflow could have lost."""
 
     __props__ = ("form",)
+    unchecked = True
 
     def __init__(self, form: Form) -> None:
         self.form = form
@@ -143,6 +152,7 @@ class WalkBack(KernelOp):
     """Walk back along scores that are given in the place of the log emissions."""
 
     __props__ = ("form",)
+    unchecked = True
 
     def __init__(self, form: Form) -> None:
         self.form = form

@@ -126,13 +126,11 @@ class Schedule:
         _, (path,) = recur(picks, operands, [pt.constant(np.uint32(0))], speculate=waits)
         return path.astype("int64")
 
-    def total(
-        self, term: Callable[..., TensorVariable], a: TensorVariable, b: TensorVariable
-    ) -> TensorVariable:
-        """Sum the (K, K) matrices ``term(a[t], b[t])``, without storing all T of them."""
-        zeros = pt.constant(np.zeros(a.type.shape[-1:] * 2))
+    def total(self, term: Callable[..., TensorVariable], *rows: TensorVariable) -> TensorVariable:
+        """Sum the (K, K) matrices ``term(a[t], b[t], ...)``, without storing all T of them."""
+        zeros = pt.constant(np.zeros(rows[0].type.shape[-1:] * 2))
         (total,), _ = recur(
-            lambda rows, carries: ([carries[0] + term(*rows)], []), [(a, 1), (b, 1)], [zeros]
+            lambda row, carries: ([carries[0] + term(*row)], []), [(x, 1) for x in rows], [zeros]
         )
         return total
 

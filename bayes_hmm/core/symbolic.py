@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Constant
+from pytensor.graph.basic import Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayes_hmm.core.compiler import MAX_WIDTH
 from bayes_hmm.core.ops import Form, Forward, WalkBack, whole_sequences
+
+_MOST_STEPS = 2**53
 
 
 def log_likelihood(
@@ -99,7 +101,7 @@ def sample_path(
     are those of `log_likelihood`.
     """
     form, inputs = _prepare(initial, transition, log_emission, lengths)
-    scores = Forward(("log_filtered",), form).named(**inputs)["log_filtered"]
+    scores = Forward(("scores",), form).named(**inputs)["scores"]
     size = inputs["log_emission"].shape
     next_rng, noise = pt.random.gumbel(0.0, 1.0, size=size, rng=rng, return_next_rng=True)
     return next_rng, WalkBack(form).named(**inputs | {"log_emission": scores + noise})["path"]
@@ -130,16 +132,31 @@ def _prepare(initial: Any, transition: Any, log_emission: Any, lengths: Any) -> 
 def _starts(lengths: Any, log_emission: TensorVariable) -> TensorVariable:
     if lengths is None:
         return pt.constant(np.zeros(1, dtype=np.int64))
+    lengths = checked_lengths(lengths, log_emission.type.shape[0] or log_emission.shape[0])
+    if isinstance(lengths, Constant):
+        return pt.constant(lengths.data.cumsum() - lengths.data)
+    return lengths.cumsum() - lengths
+
+
+def checked_lengths(lengths: Any, n_steps: int | TensorVariable | None) -> TensorVariable:
+    """Lengths that add up to `n_steps`. What cannot be checked now is when the graph runs."""
     message = "lengths must be positive integers that add up to the number of steps"
+    given = lengths.data if isinstance(lengths, Constant) else lengths
+    parts = given if isinstance(given, list | tuple) else [given]
+    if not any(isinstance(x, Variable) for x in parts):
+        values = np.asarray(given)
+        if values.ndim != 1 or not len(values) or values.dtype.kind not in "iu" or values.min() < 1:
+            raise ValueError(f"{message}, but are {np.array2string(values, threshold=10)}")
+        total = sum(values.tolist())  # Python's integers do not wrap around.
+        if total >= _MOST_STEPS or (isinstance(n_steps, int) and total != n_steps):
+            steps = f" ({n_steps})" if isinstance(n_steps, int) else ""
+            raise ValueError(f"{message}{steps}, but add up to {total}")
+        lengths = pt.constant(values.astype(np.int64))
+        if not isinstance(n_steps, Variable):
+            return lengths
     lengths = pt.as_tensor_variable(lengths)
     if lengths.ndim != 1 or not lengths.dtype.startswith(("int", "uint")):
-        raise ValueError(message)
-    n_steps = log_emission.type.shape[0]
-    if isinstance(lengths, Constant) and n_steps is not None:
-        values = lengths.data.astype(np.int64)
-        if values.sum() != n_steps or (values < 1).any():
-            raise ValueError(f"{message} ({n_steps}), but add up to {values.sum()}")
-        return pt.constant(values.cumsum() - values)
-    lengths = lengths.astype("int64")
-    valid = pt.eq(lengths.sum(), log_emission.shape[0]) & (lengths > 0).all()
-    return CheckAndRaise(ValueError, message)(lengths.cumsum() - lengths, valid)
+        raise ValueError(f"{message}, but are a tensor of the type {lengths.type}")
+    total = lengths.astype("float64").sum()  # Nor do floats, and they are exact for any real size.
+    fits = total < _MOST_STEPS if n_steps is None else pt.eq(total, n_steps)
+    return CheckAndRaise(ValueError, message)(lengths.astype("int64"), fits & (lengths > 0).all())

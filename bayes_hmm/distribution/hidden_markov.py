@@ -17,13 +17,14 @@ from pymc.distributions.shape_utils import _change_dist_size, change_dist_size, 
 from pymc.logprob.abstract import _logprob
 from pymc.util import check_dist_not_registered
 from pytensor.graph.basic import Constant, Variable
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from bayes_hmm import core
 from bayes_hmm.core.ops import Forward
-from bayes_hmm.core.symbolic import _prepare
+from bayes_hmm.core.symbolic import _prepare, checked_lengths
 from bayes_hmm.data import BadValue, read
 from bayes_hmm.data.values import Labels
 from bayes_hmm.distribution.densities import (
@@ -161,16 +162,21 @@ class HiddenMarkov(Distribution):
             raise ValueError(
                 "HiddenMarkov needs its number of steps: give observed, dims, shape or steps"
             )
-        lengths = pt.stack([steps]) if lengths is None else pt.as_tensor(lengths)
+        n_steps = None if steps is None else _now(steps).item()
+        lengths = pt.stack([steps]) if lengths is None else checked_lengths(lengths, None)
         initial = _probabilities("initial", initial)
         transition = _probabilities("transition", transition)
-        k = _check_shapes(initial, transition, components, lengths)
+        sizes = checked_lengths(_now(lengths), n_steps).data
+        k = check_shapes(initial, transition, components, sizes)
+        known = _state_codes(known_states, k)
+        missing = pt.as_tensor([False] if missing is None else missing).astype("bool")
+        check_labels(known, _now(missing), sizes.sum())
         parameters = [
             initial,
             pt.specify_shape(transition, (*[None] * (transition.ndim - 2), k, k)),
             lengths.astype("int64"),
-            pt.constant(_state_codes(known_states, k)),
-            pt.as_tensor([False] if missing is None else missing).astype("bool"),
+            pt.constant(known),
+            missing,
         ]
         return super().dist([*parameters, *components], **kwargs)
 
@@ -235,13 +241,28 @@ def _probabilities(name: str, given: Any) -> TensorVariable:
     return x.astype("float64")
 
 
-def _check_shapes(
+def _now(x: Any) -> np.ndarray:
+    """The value with today's data."""
+    x = uncast(pt.as_tensor(x))
+    return x.data if isinstance(x, Constant) else pm.compile([], x, mode=PYTHON)()
+
+
+def check_labels(known: np.ndarray, missing: np.ndarray, n_steps: int) -> None:
+    """A single entry that says nothing stands for all the steps."""
+    for name, says in [("known_states", known >= 0), ("missing", missing)]:
+        if says.shape != (n_steps,) and (says.shape != (1,) or says.any()):
+            raise ValueError(
+                f"{name} has shape {says.shape}, but needs an entry for each of {n_steps} steps"
+            )
+
+
+def check_shapes(
     initial: TensorVariable,
     transition: TensorVariable,
     components: list[TensorVariable],
-    lengths: TensorVariable,
+    sizes: np.ndarray,
 ) -> int:
-    """Return the number of states."""
+    """Return the number of states. `sizes` are the lengths of the sequences."""
     if initial.ndim not in (1, 2) or transition.ndim not in (2, 3):
         raise ValueError(
             "initial must be (K,) or (n_sequences, K), and transition (K, K) or (T, K, K)"
@@ -256,7 +277,6 @@ def _check_shapes(
             f"The number of states is not consistent: initial has shape {first}, transition "
             f"{moves}, and the emission has {count} along its last batch axis"
         )
-    sizes = lengths.data if isinstance(lengths, Constant) else lengths.eval(mode=PYTHON)
     if len(first) == 2 and first[0] != len(sizes):
         raise ValueError(f"initial has {first[0]} rows, but there are {len(sizes)} sequence(s)")
     if len(moves) == 3 and moves[0] != sizes.sum():
@@ -271,6 +291,13 @@ def _check_shapes(
     return count
 
 
+def _for_each_step(name: str, x: TensorVariable, n_steps: Any) -> TensorVariable:
+    if x.type.shape[0] == n_steps:
+        return x
+    check = CheckAndRaise(ValueError, f"{name} must have an entry for each step")
+    return check(x, pt.eq(x.shape[0], n_steps))
+
+
 @_logprob.register(HiddenMarkovRV)
 def _hidden_markov_logp(
     op: Any, values: Any, rng: Any, *parameters: Any, **kwargs: Any
@@ -279,15 +306,17 @@ def _hidden_markov_logp(
     value = uncast(values[0])
     k = transition.type.shape[-1]
     labelled = not isinstance(known, Constant) or (known.data >= 0).any()
+    n_steps = value.type.shape[0] or value.shape[0]
+    known = _for_each_step("known_states", known, n_steps) if labelled else known
+    if not isinstance(missing := uncast(missing), Constant) or missing.data.any():
+        missing = _for_each_step("missing", missing, n_steps)
     table, rows = log_emission(components, value, missing, k, tabulate=not labelled)
     if labelled:
         table = pt.switch(
             (known < 0)[:, None] | pt.eq(known[:, None], np.arange(k)), table, -np.inf
         )
     per_step = table if rows is None else table[rows]
-    form, inputs = _prepare(
-        initial, transition, per_step, None if lengths.type.shape == (1,) else lengths
-    )
+    form, inputs = _prepare(initial, transition, per_step, lengths)
     if rows is not None:
         form, inputs = (
             form._replace(emission="mk"),

@@ -4,11 +4,12 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, Protocol, Self
 
-import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.moments.means import mean as distribution_mean
@@ -18,15 +19,19 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 
 from bayes_hmm import programs
+from bayes_hmm.core.compiler.kernel import graphs_in_float64
 from bayes_hmm.data import Raw
 from bayes_hmm.data.values import fill_gaps, has_gaps
 from bayes_hmm.emissions.sums import moments, spreads
 from bayes_hmm.emissions.support import RADIANS, REAL, Support
+from bayes_hmm.keys import GraphKey, refuse_outdated
 from bayes_hmm.parameters.domains import Domain, Slot, Typical
 from bayes_hmm.parameters.specs import frozen
 from bayes_hmm.programs import Arrays, Key, Symbols
 
+_KEPT_SAMPLERS = 128
 _samplers: dict[Key, Callable] = {}
+_traced: dict[tuple, Key] = {}  # Since the last model was made.
 
 
 class Update(Protocol):
@@ -119,8 +124,35 @@ class Family:
     @property
     def key(self) -> Key:
         """All that the graphs depend on, besides the shapes of the parameters."""
-        settings = {name: x for name, x in vars(self).items() if name[0] != "_"}
-        return (type(self), cloudpickle.dumps(settings)) if settings else type(self)
+        return self._key_of(type(self)._density_graph)
+
+    def _key_of(self, trace: Callable, *arguments: Any) -> Key:
+        """The library's own graphs follow from the class. A user's code may read anything."""
+        if _is_own(type(self)):
+            return type(self), *arguments
+        if (key := _traced.get((trace, self, *arguments))) is None:
+            key = type(self), GraphKey(partial(trace, self, *arguments))
+            _traced[trace, self, *arguments] = key
+        return key
+
+    def _symbols(self) -> Symbols:
+        """Parameters for any number of states."""
+        shapes = {name: [axis.size for axis in x.axes] for name, x in self.slots().items()}
+        return {name: pt.tensor(name, shape=(1, None, *x)) for name, x in shapes.items()}
+
+    def _density_graph(self) -> TensorVariable:
+        p, y = self._symbols(), pt.tensor("y:", shape=(None, 1, *[None] * self.ndim))
+        source = next(x for x in type(self).__mro__ if "log_density" in vars(x))
+        if not _is_own(source):
+            return pytensor.shared(0)  # Nothing is known of it, and this equals no other graph.
+        return self.logp(p, y) if "logp" in vars(source) else y  # Else it calls no user's code.
+
+    def _method_graph(self, method: Callable | None = None) -> TensorVariable:
+        """The distribution, or its mean or its `pymc.logcdf`."""
+        distribution = self.dist(**self._symbols())
+        if method is pm.logcdf:
+            return method(distribution, pt.matrix("y:"))
+        return distribution if method is None else method(distribution)
 
     @property
     def unmixed(self) -> "Family":
@@ -223,7 +255,9 @@ class Family:
             # A constant result must still have an entry for each input.
             return [programs.stabilised(result) + pt.zeros_like(next(iter(s.values())))]
 
-        return programs.run((method, self.key), build, {}, flat)[0].reshape(shape)
+        return programs.run(self._key_of(Family._method_graph, method), build, {}, flat)[0].reshape(
+            shape
+        )
 
     def mean(self, p: Arrays) -> np.ndarray:
         """The expected observation, as ``(step or 1, state, *observation axes)``.
@@ -248,9 +282,13 @@ class Family:
     def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """One observation for each step, from that step's state."""
         p = {name: in_state(x, states) for name, x in p.items()}
-        if (function := _samplers.get(key := self.key)) is None:
-            inputs = {name: pt.tensor(name, shape=(None,) * x.ndim) for name, x in p.items()}
-            function = _samplers[key] = sampler(list(inputs.values()), self.dist(**inputs))
+        if (function := _samplers.get(key := self._key_of(Family._method_graph))) is None:
+            with graphs_in_float64():
+                refuse_outdated(key)
+                if len(_samplers) >= _KEPT_SAMPLERS:
+                    _samplers.clear()
+                inputs = {name: pt.tensor(name, shape=(None,) * x.ndim) for name, x in p.items()}
+                function = _samplers[key] = sampler(list(inputs.values()), self.dist(**inputs))
         return function(rng, *p.values())
 
     # Starting values and default priors.
@@ -308,7 +346,13 @@ class Family:
         return found
 
 
+def _is_own(kind: type) -> bool:
+    return kind.__module__.startswith("bayes_hmm.")
+
+
 def check_family(family: Any, what: str) -> None:
+    """Call this for each new model: what a family's code reads may have changed since the last."""
+    _traced.clear()
     if not isinstance(family, Family):
         hint = " Call it first." if isinstance(family, type) and issubclass(family, Family) else ""
         raise TypeError(f"{what} must be a family such as bh.Normal(), not {family!r}.{hint}")

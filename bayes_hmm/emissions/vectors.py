@@ -129,19 +129,23 @@ class VectorFamily(RowFamily):
     def log_density(
         self, p: Symbols, y: TensorVariable, batch: int, extra: Symbols
     ) -> TensorVariable:
-        states = np.broadcast_shapes(*(x.type.shape[1 : 1 + batch] for x in p.values()))
-        distribution = change_dist_size(self.dist(**p), (y.shape[0], *states))
         y = pt.expand_dims(y, tuple(range(1, 1 + batch)))
         missing = pt.isnan(y)
         y = pt.switch(missing, extra["filler"], y)
-        density = programs.stabilised(pm.logp(distribution, y), y, *p.values())
+        density = programs.stabilised(self.logp(p, y), y, *p.values())
         return pt.switch(missing[..., 0], 0.0, density)
+
+    def logp(self, p: Symbols, y: TensorVariable) -> TensorVariable:
+        axes = range(1, y.ndim - 1)
+        sizes = [[x.type.shape[axis] for x in p.values()] for axis in axes]
+        states = [max(x) if all(x) else next(iter(p.values())).shape[1] for x in sizes]
+        return pm.logp(change_dist_size(self.dist(**p), (y.shape[0], *states)), y)
 
     def mean(self, p: Arrays) -> np.ndarray:
         def build(s: Symbols) -> list[TensorVariable]:
             return [programs.stabilised(distribution_mean(self.dist(**s)))]
 
-        return programs.run(("mean", self.key), build, p, {})[0]
+        return programs.run(self._key_of(Family._method_graph, distribution_mean), build, p, {})[0]
 
     def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         raise NotImplementedError(f"{type(self).__name__} needs a cdf method, giving each column's")

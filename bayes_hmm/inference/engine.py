@@ -8,7 +8,9 @@ import numpy as np
 
 from bayes_hmm.arguments import check_count
 from bayes_hmm.core.compiler import KernelOp
+from bayes_hmm.core.messages import DEEPEST
 from bayes_hmm.core.ops import GRADIENT, Form, Forward, WalkBack
+from bayes_hmm.core.precision import jax_in_float64
 from bayes_hmm.core.scan import ONE_LOOP_STATES
 from bayes_hmm.inference.dataset import Dataset, Piece
 from bayes_hmm.parallel import ordered_map, stop_if_abandoned
@@ -27,7 +29,7 @@ PASSES = {
     "path": (("log_likelihood", "path"), "max"),
     **{
         name: (("possibility", name), "scaled")
-        for name in ("filtered", "log_filtered", "smoothed", "held_out", "increments")
+        for name in ("filtered", "log_filtered", "scores", "smoothed", "held_out", "increments")
     },
 }
 BACKENDS = (None, "numba", "jax")
@@ -39,9 +41,14 @@ class ImpossibleData(ValueError):
     """No path of states could have produced the observations."""
 
 
+class _TooDeep(Exception):
+    """An outlier has swamped the messages between the pieces of a sequence."""
+
+
 def runner(op: KernelOp, k: int, backend: str | None) -> Callable[..., list[np.ndarray]]:
     if backend == "jax":
-        from bayes_hmm.core import jax
+        with jax_in_float64():
+            from bayes_hmm.core import jax
 
         return partial(jax.run, op)
     return op.kernel(k).call
@@ -143,13 +150,18 @@ class Engine:
         return dict(zip(wanted, self._kernel(wanted, semiring, cut)(*arrays), strict=True))
 
     def _forwards(
-        self, run: list[Piece], wanted: tuple[str, ...], semiring: str
+        self, run: list[Piece], wanted: tuple[str, ...], semiring: str, *, delicate: bool = True
     ) -> Iterator[tuple]:
-        """Yield each piece, the message that leads into it and its results."""
+        """Yield each piece, the message that leads into it and its results.
+
+        A log-likelihood is not `delicate`: it is as large as any weight that could swamp another.
+        """
         before, cut = None, len(run) > 1
         for piece in run:
-            names = (*wanted, "forward_message") if cut else wanted
+            names = (*wanted, "forward_message", "depth") if cut else wanted
             results = self._pass(names, semiring, self.arrays(piece, before), cut)
+            if cut and delicate and results["depth"] <= DEEPEST:
+                raise _TooDeep
             yield piece, before, results
             if cut:
                 before = results["forward_message"]
@@ -189,12 +201,16 @@ class Engine:
     ) -> tuple[float, list]:
         """Hand each piece's results to `take`; return the sums of the first and of the replies."""
         two_way = bool({"smoothed", "held_out", "grad_emission", "path"}.intersection(wanted))
-        walk = self._backwards if two_way else self._forwards
+        forwards = partial(self._forwards, delicate=wanted != _VALUE)
+        walk: Callable = self._backwards if two_way else forwards
 
         def work(run: list[Piece]) -> list:
             total: list = []
-            for piece, _, results in walk(run, wanted, semiring):
-                total = _added(total, [results[wanted[0]], *(take(piece, results) or ())])
+            try:
+                for piece, _, results in walk(run, wanted, semiring):
+                    total = _added(total, [results[wanted[0]], *(take(piece, results) or ())])
+            except _TooDeep:
+                return work([run[0]._replace(stop=run[-1].stop, closes=True)])
             return total
 
         total: list = []
@@ -290,7 +306,7 @@ class Engine:
     def sample_paths(self, draws: int, rng: np.random.Generator) -> np.ndarray:
         """``(draws, steps)``, by walking back along the filter with Gumbel noise."""
         check_count("draws", draws)
-        scores, starts = self.rows("log_filtered")[1], self.dataset.data.starts
+        scores, starts = self.rows("scores")[1], self.dataset.data.starts
         moves, zeros = self._matrices(self.dataset.inputs), _zeros(self.structure.k)
         rows = [] if self.dataset.transition_rows is None else [self.dataset.transition_rows]
         op = WalkBack(Form("k", self.dataset.form.transition))

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
 from pytensor.compile import optdb
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
-from bayes_hmm.core.compiler.kernel import cached_source, call_closure
+from bayes_hmm.core.compiler.caching import cache_key, cached_source
+from bayes_hmm.core.compiler.kernel import call_closure
 from bayes_hmm.core.compiler.ops import MAX_WIDTH, KernelOp
 
 
@@ -63,7 +63,7 @@ def _numba_funcify(op: KernelOp, **kwargs: Any) -> tuple[Callable, str]:
 
     environment = {"np": np, "launch": launch, "keep_alive": keep_alive}
     function = cached_source(source, type(op).__name__.lower(), environment, op.symbol)
-    return numba_njit(function), sha256(f"{op.symbol}{source}".encode()).hexdigest()
+    return numba_njit(function), cache_key(source, environment, op.symbol)
 
 
 def _jax_funcify(op: KernelOp, **kwargs: Any) -> Callable:

@@ -10,12 +10,15 @@ import numpy as np
 from pytensor.compile.builders import OpFromGraph
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import ScalarType
 from pytensor.tensor.basic import Alloc, as_tensor_variable
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.type import DenseTensorType
 from pytensor.tensor.type_other import NoneTypeT
 
 from bayes_hmm.core.compiler import tensor as tensors
@@ -45,12 +48,14 @@ class Walk:
             return None
         if variable not in self.known and isinstance(variable, Constant):
             self.known[variable] = tensors.constant(self.code, variable.data)
-        if variable not in self.known or not hasattr(variable.type, "dtype"):
-            raise UnsupportedGraph(f"{variable} is not a tensor computed from the inputs")
+        if variable not in self.known:
+            raise UnsupportedGraph(f"{variable} is not computed from the inputs")
         return self.known[variable]
 
     def run(self, outputs: Sequence[Variable]) -> list[Tensor]:
         nodes = list(toposort(outputs, blockers=list(self.known)))
+        for node in nodes:
+            self._admit(node)
         # The second branch of an `ifelse` is emitted by its rule, under the condition.
         deferred = {node.inputs[-1].owner for node in nodes if isinstance(node.op, IfElse)}
         readers = Counter(outputs)
@@ -69,13 +74,22 @@ class Walk:
                 self.known[variable] = result
         return [self[variable] for variable in outputs]
 
+    def _admit(self, node: Apply) -> None:
+        op = getattr(node.op, "core_op", node.op)
+        branches = isinstance(op, IfElse) and not self.code.unchecked
+        if branches or (isinstance(op, HasInnerGraph) and not isinstance(op, OpFromGraph)):
+            raise UnsupportedGraph(f"{op} decides what runs")
+        check_types([x for x in (*node.inputs, *node.outputs) if not isinstance(x.type, NoneTypeT)])
+
     def _emit(self, node: Apply, inputs: list[Any]) -> list[Tensor]:
         known = [x.constant for x in inputs if x is not None]
         small = all(x is not None and x.size <= _FOLDED_ELEMENTS for x in known)
         if small and not isinstance(node.op, _NEVER_FOLDED):
             values = _perform(node, [None if x is None else x.constant for x in inputs])
             return [tensors.constant(self.code, value) for value in values]
-        results = lower(node.op, self, node, *inputs)
+        # Registers are signed, so they misread the upper half of the largest unsigned type.
+        unsigned = any(x.dtype == "uint64" for x in inputs if x is not None)
+        results = NotImplemented if unsigned else lower(node.op, self, node, *inputs)
         if results is NotImplemented:
             return self._call_python(node, inputs)
         return results if isinstance(results, list) else [results]
@@ -93,11 +107,18 @@ class Walk:
 
         def perform(arguments: Any) -> None:
             arrays = as_arrays(arguments, layout)
+            given, made = arrays[: len(inputs)], arrays[len(inputs) :]
             try:
-                values = _perform(node, arrays[: len(inputs)])
-            except (np.linalg.LinAlgError, ValueError):
-                values = [np.array(np.nan)] * len(results)  # A sampler rejects the point.
-            for array, value in zip(arrays[len(inputs) :], values, strict=True):
+                values = _perform(node, given)
+            except ValueError as error:
+                singular = isinstance(error, np.linalg.LinAlgError)
+                invalid = singular or not all(np.isfinite(x).all() for x in given)
+                if not invalid or any(x.dtype.kind != "f" for x in made):
+                    raise
+                values = [np.full(x.shape, np.nan) for x in made]  # A sampler rejects the point.
+            for array, value in zip(made, values, strict=True):
+                if array.shape != value.shape:
+                    raise ValueError(f"{node.op} gave shape {value.shape}, not {array.shape}")
                 array[...] = value
 
         self.call(self.code.imported(Callback(perform)), buffers)
@@ -137,6 +158,13 @@ class Walk:
 def lower(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
     """Return the tensors that an op computes; `lowering` registers the rules."""
     return NotImplemented
+
+
+def check_types(variables: Sequence[Variable]) -> None:
+    for x in variables:
+        dense = isinstance(x.type, DenseTensorType | ScalarType)
+        if not dense or x.type.dtype.startswith(("float16", "complex")):
+            raise UnsupportedGraph(f"{x} has the type {x.type}")
 
 
 def _narrow(variable: Variable) -> bool:

@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.tensor import basic, subtensor
 
-from bayes_hmm.core.compiler import scalar
+from bayes_hmm.core.compiler import checks, scalar
 from bayes_hmm.core.compiler import tensor as tensors
 from bayes_hmm.core.compiler.graph import Walk, lower
-from bayes_hmm.core.compiler.ir import INT, Operand, Size, UnsupportedGraph, Value
+from bayes_hmm.core.compiler.ir import INT, Code, Operand, Size, UnsupportedGraph, Value
 from bayes_hmm.core.compiler.lowering import common_shape, listed, spread
 from bayes_hmm.core.compiler.tensor import Buffer, Index, Span, Tensor, indices, materialise
 
@@ -22,6 +23,7 @@ def _slicing(x: Tensor, op: Any, positions: tuple[Tensor, ...]) -> tuple[list[Si
     plan: list[tuple[Size, int]] = []
     for entry, length in zip([*given, *[slice(None)] * len(x.shape)], x.shape, strict=False):
         if not isinstance(entry, slice):
+            checks.require_within(_scalar(code, entry), length)
             unsigned = all(p.dtype.startswith("u") or p.constant is not None for p in positions)
             known = unsigned and isinstance(entry, Value)
             plan.append((entry if known else _wrapped(x, entry, length), 0))
@@ -51,6 +53,12 @@ def _slicing(x: Tensor, op: Any, positions: tuple[Tensor, ...]) -> tuple[list[Si
         return tuple(located)
 
     return size, locate
+
+
+def _scalar(code: Code, position: Size) -> Tensor:
+    if isinstance(position, Value):
+        return Tensor(code, [], "int64", lambda _: position)
+    return tensors.constant(code, np.array(position))
 
 
 def _wrapped(x: Tensor, position: Any, length: Size) -> Size:
@@ -115,6 +123,7 @@ def _take(op: subtensor.AdvancedSubtensor, walk: Walk, node: Apply, x: Tensor, *
     if not _takes_rows(op, at):
         return NotImplemented
     rows, table = at[0], materialise(x) if x.cost > 0 else x
+    checks.require_within(rows, x.shape[0])
 
     def element(index: Index) -> Operand:
         if tensors.width_of(index[: len(rows.shape)]) > 1:
@@ -131,6 +140,7 @@ def _scatter(
     if not _takes_rows(op, at) or op.ignore_duplicates:
         return NotImplemented
     rows, result = at[0], walk.buffer(node.outputs[0], x.shape).assign(x)
+    checks.require_within(rows, x.shape[0])
     y = spread(y, [*rows.shape, *x.shape[1:]])
     for outer in indices(walk.code, rows.shape, widest=1, long_lanes=1, work=16):
         for inner in indices(walk.code, x.shape[1:]):
@@ -151,9 +161,11 @@ def _join(op: basic.Join, walk: Walk, node: Apply, *parts: Tensor) -> Any:
     lengths: list[Any] = [part.shape[op.axis] for part in parts]
     if tensors.count(lengths) == math.inf:
         raise UnsupportedGraph("a join lengthens a long axis")
-    if parts[0].kind == INT and len(parts[0].shape) == 1 and sum(lengths) <= 8:
-        return listed(walk, [x for part in parts for x in part.items()], parts[0].dtype)
+    if all(x.kind == INT for x in parts) and len(parts[0].shape) == 1 and sum(lengths) <= 8:
+        return listed(walk, [x for part in parts for x in part.items()], node.outputs[0].type.dtype)
     size = common_shape(parts)
+    for part, length in zip(parts, lengths, strict=True):
+        checks.require_shape(part, [*size[: op.axis], length, *size[op.axis + 1 :]])
     size[op.axis] = sum(lengths)
     result = walk.buffer(node.outputs[0], size)
     for number, part in enumerate(parts):
@@ -167,6 +179,8 @@ def _split(op: basic.Split, walk: Walk, node: Apply, x: Tensor, sizes: Tensor) -
     lengths = sizes.items()
     if tensors.count(lengths) == math.inf:
         raise UnsupportedGraph("a split shortens a long axis")
+    checks.require_at_least(walk.code, min(lengths), 0, "The size of a part is negative")
+    checks.require_equal(walk.code, x.shape[op.axis], sum(lengths))
 
     def part(start: int, length: int) -> Tensor:
         size = [*x.shape[: op.axis], length, *x.shape[op.axis + 1 :]]

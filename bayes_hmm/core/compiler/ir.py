@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 FLOAT, INT, BOOL = "double", "i64", "i1"
 _STACK_BYTES = 2048
 _HUGE_PAGE_BYTES = 1 << 22
@@ -49,15 +51,20 @@ def lanes_of(*operands: Operand) -> int:
 
 
 class Code:
-    """The body of one function ``i64 (ptr %imports, ptr %args)``, which returns 0 on success."""
+    """The body of one function ``i64 (ptr %imports, ptr %args)``, which returns 0 on success.
 
-    def __init__(self) -> None:
+    `unchecked` is that of `Kernel`.
+    """
+
+    def __init__(self, unchecked: bool = False) -> None:
+        self.unchecked = unchecked
         self.prologue: list[str] = []
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.imports: list[Any] = [None]  # Entry 0 becomes the function's own address.
         self.arguments: set[Value] = set()
         self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._start: tuple[list[str], list[dict[Hashable, Any]]] = [], [{}]
         self._count = 0
         self._heap = "0"
 
@@ -97,8 +104,22 @@ class Code:
         elif x.kind != kind:
             cast = {FLOAT: "fptosi", INT: "sitofp", BOOL: "zext" if kind == INT else "uitofp"}
             to = type_of(kind, x.lanes)
-            x = self.pure(f"{cast[x.kind]} {x.type} {x.text} to {to}", kind, x.lanes)
+            x, given = self.pure(f"{cast[x.kind]} {x.type} {x.text} to {to}", kind, x.lanes), x
+            if given.kind == FLOAT:  # LLVM leaves the others undefined, which no test could catch.
+                fits = self.compare("lt", self.intrinsic("fabs", given), 2.0**63)
+                x = self.select(fits, x, -(2**63), INT)
         return x if x.lanes == lanes else self.shuffle(self.pack([x], lanes), [0] * lanes)
+
+    def narrow(self, x: Value, dtype: str) -> Value:
+        """Round or wrap as storing in `dtype` would."""
+        bits = 8 * np.dtype(dtype).itemsize
+        if bits == 64 or x.kind == BOOL:
+            return x
+        kind = "float" if x.kind == FLOAT else f"i{bits}"
+        down = "fptrunc" if x.kind == FLOAT else "trunc"
+        up = {"f": "fpext", "i": "sext", "u": "zext"}[dtype[0]]
+        short = self.pure(f"{down} {x.type} {x.text} to {type_of(kind, x.lanes)}", kind, x.lanes)
+        return self.pure(f"{up} {short.type} {short.text} to {x.type}", x.kind, x.lanes)
 
     def binary(self, operation: str, a: Operand, b: Operand, kind: str) -> Value:
         lanes = lanes_of(a, b)
@@ -217,6 +238,14 @@ class Code:
         self.lines += [f"br label %{after}", f"{after}:"]
 
     @contextmanager
+    def at_start(self, wanted: bool) -> Iterator[None]:
+        """If `wanted`, emit ahead of everything but the arguments."""
+        here = self.lines, self._scopes
+        self.lines, self._scopes = self._start if wanted else here
+        yield
+        self.lines, self._scopes = here
+
+    @contextmanager
     def flushing(self) -> Iterator[None]:
         """Round results below 2e-308 to zero. x86 can take a hundred times longer over them."""
         if platform.machine().lower() not in ("x86_64", "amd64"):
@@ -282,6 +311,7 @@ class Code:
                 f"define i64 @{name}(ptr %imports, ptr %args) noinline {{",
                 *self.prologue,
                 *heap,
+                *self._start[0],
                 *self.lines,
                 "call void @free(ptr %block)\nret i64 0",
                 "fail:\ncall void @free(ptr %block)\nret i64 1\n}",

@@ -1,18 +1,22 @@
-"""Compile a graph with Numba, cache it on disk, and call it on NumPy arrays."""
+"""Compile a graph with Numba, and call it on NumPy arrays."""
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from typing import Any
 
 import numpy as np
 from pytensor import config
+from pytensor.compile import SharedVariable
 from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.rewriting.basic import MergeOptimizer
+from pytensor.graph.traversal import graph_inputs
 
-from bayes_hmm.core.compiler.graph import Walk
+from bayes_hmm.core.compiler.caching import cached_source, vet_files
+from bayes_hmm.core.compiler.graph import Walk, check_types
 from bayes_hmm.core.compiler.ir import INT, Code, Size, UnsupportedGraph, Value
 from bayes_hmm.core.compiler.native import Closure, last_error
 from bayes_hmm.core.compiler.tensor import Buffer
@@ -25,18 +29,33 @@ LOCK = threading.RLock()
 np.empty(31 << 20, np.uint8)
 
 
+@contextmanager
+def graphs_in_float64() -> Iterator[None]:
+    """For building graphs: under ``floatX=float32``, Python's floats would be rounded."""
+    with LOCK, config.change_flags(floatX="float64"):
+        yield
+
+
 class Kernel:
     """A graph as one native function, which holds no state and releases the GIL.
 
     Axes that are static in the inputs' types are compiled in; the others may change from call
-    to call. The caller makes sure that those agree with each other and that indices are in range.
-    `call` takes the inputs as arrays, and returns a list of the outputs.
+    to call. `call` takes the inputs as arrays, and returns a list of the outputs. Lengths that
+    disagree and indices out of range raise, as they do in PyTensor.
+
+    `unchecked` is for an inner loop whose indices were checked at the boundary, and which finds
+    NaN by its own means: a maximum, a minimum or an argmax may then pass over one.
     """
 
-    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+    def __init__(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], *, unchecked: bool = False
+    ) -> None:
+        if any(isinstance(x, SharedVariable) for x in graph_inputs(outputs, blockers=inputs)):
+            raise UnsupportedGraph("a shared variable may change between calls")
+        check_types([*inputs, *outputs])
         graph = FunctionGraph(inputs, outputs, copy_inputs=False, copy_orphans=False)
         MergeOptimizer().rewrite(graph)
-        code, outputs = Code(), graph.outputs
+        code, outputs = Code(unchecked), graph.outputs
         known, position = {}, 0
         origins: dict[Size, tuple[int, int]] = {}
         for number, variable in enumerate(inputs):
@@ -129,16 +148,6 @@ def call_closure(context: Any, builder: Any, closure: Any, types: Any, arrays: A
     return builder.call(function, [closure, builder.bitcast(table, word.as_pointer())])
 
 
-def cached_source(source: str, name: str, environment: dict[str, Any], key: str) -> Callable:
-    """Define a function that Numba can cache in PyTensor's compile directory."""
-    from pytensor.link.numba.cache import compile_numba_function_src
-
-    # Numba imports the function's module when it loads it from the cache.
-    environment = {"__name__": __name__, **environment}
-    digest = sha256(f"{__name__}{source}{key}".encode()).hexdigest()
-    return compile_numba_function_src(source, name, environment, cache_key=digest)
-
-
 @cache
 def _compile(text: str, layout: tuple[tuple[str, int], ...]) -> tuple[Callable, int]:
     """Return a Python entry point and the native address. The code is its own cache key."""
@@ -163,7 +172,7 @@ def _compile(text: str, layout: tuple[tuple[str, int], ...]) -> tuple[Callable, 
         numba.types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C", readonly=True)
         for dtype, ndim in layout
     ]
-    function = cached_source(source, "kernel", {"launch": launch}, f"{name} uncounted")
+    function = cached_source(source, "kernel", {"launch": launch}, name)
     dispatcher = numba.njit(
         numba.int64(numba.int64, *arrays),
         nogil=True,
@@ -171,6 +180,8 @@ def _compile(text: str, layout: tuple[tuple[str, int], ...]) -> tuple[Callable, 
         no_cfunc_wrapper=True,
         _nrt=False,  # The caller keeps the arrays alive, so Numba need not count references.
     )(function)
+    if dispatcher.stats.cache_misses:
+        vet_files(function)
     (compiled,) = dispatcher.overloads.values()
     # The entry point skips Numba's check of the types, which `Kernel.call` has made.
     return compiled.entry_point, compiled.library.get_pointer_to_function(name)

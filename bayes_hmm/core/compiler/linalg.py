@@ -9,6 +9,7 @@ from pytensor.compile.builders import SymbolicOp
 from pytensor.graph.basic import Apply
 from pytensor.tensor import TensorVariable
 
+from bayes_hmm.core.compiler import checks
 from bayes_hmm.core.compiler.graph import Walk, lower
 from bayes_hmm.core.compiler.ir import FLOAT, Code, Operand, Value
 from bayes_hmm.core.compiler.tensor import Buffer, Tensor, indices
@@ -44,6 +45,7 @@ def eigenvalue_bounds(x: TensorVariable, whitener: TensorVariable) -> list[Tenso
 def _eliminate(op: InverseCholesky, walk: Walk, node: Apply, x: Tensor) -> Tensor:
     """Row operations that turn X into a triangle turn the identity into W."""
     code, size = walk.code, x.shape[-1]
+    checks.require_equal(code, x.shape[-2], size)
 
     def diagonal(index: tuple) -> Operand:
         return identity.by_lane(lambda i: code.compare("eq", *i[-2:]), index)
@@ -94,6 +96,7 @@ solve = Solve()
 @lower.register
 def _gauss_jordan(op: Solve, walk: Walk, node: Apply, a: Tensor, b: Tensor) -> Tensor:
     code, size = walk.code, b.shape[0]
+    checks.require_shape(a, [size, size])
     work = Buffer(code, a.shape, a.dtype).assign(a)
     right = Buffer(code, [size, 1], b.dtype).assign(b.view([size, 1], lambda index: index[:1]))
     with code.loop(0, size) as pivot:

@@ -16,11 +16,20 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from bayes_hmm.core.compiler import scalar
+from bayes_hmm.core.compiler import checks, scalar
 from bayes_hmm.core.compiler import tensor as tensors
 from bayes_hmm.core.compiler.graph import Walk, lower
-from bayes_hmm.core.compiler.ir import BOOL, FLOAT, INT, Operand, Size, UnsupportedGraph, Value
-from bayes_hmm.core.compiler.ops import KernelOp, Recurrence, SpeculativeRecurrence
+from bayes_hmm.core.compiler.ir import (
+    BOOL,
+    FLOAT,
+    INT,
+    Operand,
+    Size,
+    UnsupportedGraph,
+    Value,
+    lanes_of,
+)
+from bayes_hmm.core.compiler.ops import MAX_WIDTH, KernelOp, Recurrence, SpeculativeRecurrence
 from bayes_hmm.core.compiler.tensor import (
     Buffer,
     Index,
@@ -31,6 +40,13 @@ from bayes_hmm.core.compiler.tensor import (
     materialise,
 )
 
+_RANGES: dict[str, tuple[str, Operand, Operand]] = {
+    FLOAT: ("float64", -math.inf, math.inf),
+    INT: ("int64", -(2**63), 2**63 - 1),
+    BOOL: ("bool", False, True),
+}
+_REDUCTIONS = ("Add", "Mul", "Maximum", "Minimum", "AND", "OR", "XOR")
+
 
 def common_shape(inputs: tuple[Tensor, ...]) -> list[Size]:
     return tensors.common_shape([x.shape for x in inputs])
@@ -38,6 +54,9 @@ def common_shape(inputs: tuple[Tensor, ...]) -> list[Size]:
 
 def spread(x: Tensor, to: list[Size]) -> Tensor:
     """Broadcast, first storing what would otherwise be computed again for each repeat."""
+    for own, wanted in zip(x.shape, to[len(to) - len(x.shape) :], strict=True):
+        if own != 1:
+            checks.require_equal(x.code, own, wanted)
     repeated = len(x.shape) < len(to) or any(a == 1 != b for a, b in zip(x.shape, to, strict=True))
     if repeated and x.cost > (0 if x.size < math.inf else 4):
         x = x.code.once((x, "stored"), lambda: materialise(x))
@@ -48,10 +67,18 @@ def spread(x: Tensor, to: list[Size]) -> Tensor:
 @lower.register(ScalarOp)
 def _elemwise(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
     scalar_op, size = getattr(op, "scalar_op", op), common_shape(inputs)
-    if type(scalar_op).__name__ == "Second":
+    name, dtype = scalar.name_of(scalar_op), node.outputs[0].type.dtype
+    if name == "Second":
+        spread(
+            Tensor(walk.code, inputs[0].shape, dtype, lambda _: 0), size
+        )  # Only its shape counts.
         return spread(inputs[1], size)
     if (found := scalar.rule_for(scalar_op)) is None:
         return NotImplemented
+    if name == "Pow" and scalar.kind_for(dtype) != FLOAT:
+        exponent = inputs[1].constant  # LLVM's power is of floats, which drop an integer's digits.
+        if exponent is None or exponent.size != 1 or not 1 <= exponent.item() <= 4:
+            return NotImplemented
     rule, costly = found
     if isinstance(scalar_op, TrueDiv) and inputs[1].size < tensors.count(size) == math.inf:
         # One reciprocal before the loop, in place of a division in every step.
@@ -62,11 +89,11 @@ def _elemwise(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
 
         inputs = (inputs[0], Tensor(walk.code, divisor.shape, "float64", reciprocal, 1))
         scalar_op, rule = mul, scalar.multiply
-    dtype, operands = node.outputs[0].type.dtype, [spread(x, size) for x in inputs]
+    operands = [spread(x, size) for x in inputs]
 
     def element(index: Index) -> Operand:
         values = (x[index] for x in operands)
-        return scalar.apply(walk.code, scalar_op, rule, scalar.kind_for(dtype), *values)
+        return scalar.apply(walk.code, scalar_op, rule, dtype, *values)
 
     cost = sum(x.cost for x in operands) + (tensors.COSTLY if costly else 1)
     # Small integers are shapes, which must stay visible to the rules that read them.
@@ -90,35 +117,42 @@ def _dimshuffle(op: DimShuffle, walk: Walk, node: Apply, x: Tensor) -> Tensor:
 
 
 def _reduce(x: Tensor, axes: Any, name: str, dtype: str) -> Tensor:
-    kind = scalar.kind_for(dtype)
-    largest = {FLOAT: math.inf, INT: 2**63 - 1, BOOL: True}[kind]
-    identity = {
-        "Mul": 1,
-        "AND": -1,
-        "Minimum": largest,
-        "Maximum": False if kind == BOOL else -largest,
-    }
+    code, kind = x.code, scalar.kind_for(dtype)
+    wide, least, most = _RANGES[kind]
+    identity = {"Mul": 1, "AND": -1, "Minimum": most, "Maximum": least}
     rule = scalar.RULES[name]
 
     def combine(a: Operand, b: Operand) -> Operand:
-        return rule(x.code, kind, a, b)
+        return rule(code, kind, a, b)
 
-    return tensors.reduce(x, sorted(axes), combine, identity.get(name, 0), dtype)
+    total = tensors.reduce(x, sorted(axes), combine, identity.get(name, 0), wide)
+    if dtype == wide:
+        return total
+
+    def narrowed(index: Index) -> Operand:
+        return code.narrow(code.convert(total[index], kind, lanes_of(total[index])), dtype)
+
+    return Tensor(code, total.shape, dtype, narrowed, total.cost + 1)
 
 
 @lower.register
 def _careduce(op: CAReduce, walk: Walk, node: Apply, x: Tensor) -> Any:
-    name = type(op.scalar_op).__name__
-    if name not in scalar.RULES:
+    name, dtype = scalar.name_of(op.scalar_op), node.outputs[0].type.dtype
+    if name not in _REDUCTIONS or (x.kind == FLOAT and scalar.kind_for(dtype) == INT):
         return NotImplemented
     axes = range(len(x.shape)) if op.axis is None else op.axis
-    return _reduce(x, axes, name, node.outputs[0].type.dtype)
+    if name in ("Maximum", "Minimum"):
+        for axis in axes:
+            checks.require_at_least(
+                walk.code, x.shape[axis], 1, f"An empty axis has no {name.lower()}"
+            )
+    return _reduce(x, axes, name, dtype)
 
 
 @lower.register
 def _argmax(op: Argmax, walk: Walk, node: Apply, x: Tensor) -> Any:
-    """Down the columns of a small matrix. The first of the greatest wins; a NaN gives any row."""
-    if op.axis != (0,) or len(x.shape) != 2 or x.size == math.inf or x.kind != FLOAT:
+    """Down the columns of a small matrix. The first NaN wins, or the first of the greatest."""
+    if op.axis != (0,) or len(x.shape) != 2 or not 0 < x.size < math.inf or x.kind != FLOAT:
         return NotImplemented
     code, rows = walk.code, int(tensors.count(x.shape[:1]))
 
@@ -128,9 +162,12 @@ def _argmax(op: Argmax, walk: Walk, node: Apply, x: Tensor) -> Any:
         middle = (first + stop) // 2
         (a, i), (b, j) = tournament(index, first, middle), tournament(index, middle, stop)
         later = code.compare("gt", b, a)
+        if not code.unchecked:
+            first_nan = code.binary("and", code.compare("ne", b, b), code.compare("eq", a, a), BOOL)
+            later = code.binary("or", later, first_nan, BOOL)
         return code.select(later, b, a), code.select(later, j, i, INT)
 
-    if x.shape[1] != 1 or rows == 1:
+    if x.shape[1] != 1 or rows == 1 or not code.unchecked:
         return Tensor(code, x.shape[1:], "int64", lambda index: tournament(index)[1], rows)
     # One column lies along the lanes, so its comparisons with the greatest make a mask of bits.
     column = materialise(x.view([rows], lambda index: (*index, 0)))
@@ -150,6 +187,7 @@ def _matmul(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
     if not isinstance(getattr(op, "core_op", op), Dot):
         return NotImplemented
     a, b = inputs
+    checks.require_equal(walk.code, a.shape[-1], b.shape[-2])
     a = a.view([*a.shape, 1], lambda index: index[:-1])
     b = b.view([*b.shape[:-2], 1, *b.shape[-2:]], lambda index: (*index[:-3], *index[-2:]))
     size, dtype = common_shape((a, b)), node.outputs[0].type.dtype
@@ -164,21 +202,29 @@ def _matmul(op: Any, walk: Walk, node: Apply, *inputs: Tensor) -> Any:
 
 @lower.register(basic.ScalarFromTensor)
 @lower.register(basic.TensorFromScalar)
-@lower.register(SpecifyShape)
 @lower.register(TypeCastingOp)
-def _same(op: Any, walk: Walk, node: Apply, x: Tensor, *_: Any) -> Tensor:
+def _same(op: Any, walk: Walk, node: Apply, x: Tensor) -> Tensor:
     return x
+
+
+@lower.register
+def _specify_shape(op: SpecifyShape, walk: Walk, node: Apply, x: Tensor, *sizes: Any) -> Tensor:
+    stated = [own if n is None else n[()] for own, n in zip(x.shape, sizes, strict=True)]
+    checks.require_shape(x, stated)
+    # From here on PyTensor broadcasts an axis that is stated to be 1.
+    shape = [1 if n == 1 else own for own, n in zip(x.shape, stated, strict=True)]
+    return x if tuple(shape) == x.shape else x.view(shape, lambda index: index)
 
 
 @lower.register
 def _check(op: CheckAndRaise, walk: Walk, node: Apply, x: Tensor, *conditions: Tensor) -> Tensor:
     """As in PyMC's compiled functions, invalid parameters have a log density of ``-inf``."""
-    if x.kind != FLOAT:
-        return x
     code = walk.code
     valid = scalar.multiply(code, BOOL, *(test[()] for test in conditions))
-    failed = -math.inf if op.exc_type.__name__ == "ParameterValueError" else math.nan
-    return Tensor(code, x.shape, x.dtype, lambda i: code.select(valid, x[i], failed), x.cost + 1)
+    if x.kind != FLOAT or op.exc_type.__name__ != "ParameterValueError":
+        checks.require(code, code.convert(valid, BOOL), op.exc_type, op.msg)
+        return x
+    return Tensor(code, x.shape, x.dtype, lambda i: code.select(valid, x[i], -math.inf), x.cost + 1)
 
 
 def listed(walk: Walk, items: list[Any], dtype: str) -> Tensor:
@@ -209,13 +255,18 @@ def _make_vector(op: basic.MakeVector, walk: Walk, node: Apply, *items: Tensor) 
 
 @lower.register
 def _alloc(op: basic.Alloc, walk: Walk, node: Apply, x: Tensor, *size: Tensor) -> Tensor:
-    return spread(x, [length.items()[0] for length in size])
+    shape = [length.items()[0] for length in size]
+    for length in shape:
+        if length not in walk.code.arguments:
+            checks.require_at_least(walk.code, length, 0, "A shape is negative")
+    return spread(x, shape)
 
 
 @lower.register
 def _arange(op: basic.ARange, walk: Walk, node: Apply, *bounds: Tensor) -> Any:
     start, stop, step = (bound.items()[0] for bound in bounds)
-    if (start, step) != (0, 1):
+    is_length = stop in walk.code.arguments or (type(stop) is int and stop >= 0)
+    if (start, step) != (0, 1) or not is_length or op.dtype != "int64":
         return NotImplemented
     result = Tensor(walk.code, [stop], op.dtype, lambda i: result.by_lane(lambda j: j[0], i))
     return result
@@ -224,10 +275,11 @@ def _arange(op: basic.ARange, walk: Walk, node: Apply, *bounds: Tensor) -> Any:
 @lower.register
 def _reshape(op: Reshape, walk: Walk, node: Apply, x: Tensor, size: Tensor) -> Tensor:
     sizes = size.items()
-    if -1 in sizes:
-        if x.size == math.inf:
-            raise UnsupportedGraph("a reshape infers a long axis")
+    if sizes.count(-1) == 1 and x.size < math.inf and -math.inf < tensors.count(sizes) < 0:
         sizes[sizes.index(-1)] = int(x.size) // -math.prod(sizes)
+    if not all(n in walk.code.arguments if isinstance(n, Value) else n >= 0 for n in sizes):
+        raise UnsupportedGraph("a reshape works out the length of a long axis")
+    checks.require_same_size(x, sizes)
     return Buffer(walk.code, sizes, x.dtype, materialise(x).pointer)
 
 
@@ -249,6 +301,8 @@ def _recurrence(op: Recurrence, walk: Walk, node: Apply, *inputs: Tensor) -> lis
     # A private copy can be held in registers, since no store in the loop can touch it.
     constants = [Buffer(code, x.shape, x.dtype).assign(x) for x in outer]
     steps = inputs[0].shape[0]
+    for sequence in inputs[:first]:
+        checks.require_equal(code, sequence.shape[0], steps)
     rows = [
         walk.buffer(variable, [steps, *inner.type.shape])
         for variable, inner in zip(
@@ -270,7 +324,13 @@ def _recurrence(op: Recurrence, walk: Walk, node: Apply, *inputs: Tensor) -> lis
 
 
 def _call(op: KernelOp, walk: Walk, inputs: list[Tensor], results: list[Buffer]) -> None:
-    k = op.sizes([x.shape for x in inputs])["k"]
+    sizes = op.sizes([x.shape for x in inputs])
+    if isinstance(k := sizes["k"], Value) or k > MAX_WIDTH:
+        raise UnsupportedGraph(f"no kernel has the width {k}")
+    for x, (name, (_, axes)) in zip(inputs, op.layouts()[0].items(), strict=True):
+        checks.require_shape(x, [sizes[axis] for axis in axes])
+        for length in () if walk.code.unchecked else x.shape:
+            checks.require_at_least(walk.code, length, 1, f"{name} is empty")
     closure = walk.code.slot(walk.code.imported(op.closures()).text, k, "ptr")
     walk.call(closure, [*map(materialise, inputs), *results])
 

@@ -7,13 +7,14 @@ Nothing in a kernel's code is then particular to a process, so it can be cached 
 
 import ctypes
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64))
-_errors: list[BaseException] = []
+_failed = threading.local()  # Holds the error of this thread's last callback.
 
 
 class Closure:
@@ -37,7 +38,7 @@ class Callback(Closure):
             try:
                 function(arguments)
             except BaseException as error:  # It cannot cross native code, so hand it over.
-                _errors[:] = [error]
+                _failed.error = error
                 return 1
             return 0
 
@@ -47,7 +48,7 @@ class Callback(Closure):
 
 def last_error() -> BaseException:
     """Why a kernel returned a failure."""
-    return _errors.pop() if _errors else MemoryError("not enough memory for the working arrays")
+    return vars(_failed).pop("error", MemoryError("not enough memory for the working arrays"))
 
 
 def _address_of(item: Any) -> int:

@@ -15,7 +15,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor import TensorVariable
 
-from bayes_hmm.core.compiler.kernel import LOCK, Kernel
+from bayes_hmm.core.compiler.kernel import LOCK, Kernel, graphs_in_float64
 from bayes_hmm.core.compiler.native import Callback
 
 MAX_WIDTH = 4096
@@ -86,6 +86,8 @@ class KernelOp(Op):
     not be known when the graph is built.
     """
 
+    unchecked = False  # As for `Kernel`.
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A function sent to another process is linked without the rewrite that registers this."""
         from bayes_hmm.core.compiler.backends import register_backend
@@ -149,6 +151,7 @@ class KernelOp(Op):
             for name, (dtype, axes) in self.layouts()[0].items()
         }
 
+    @graphs_in_float64()
     def graph(self, **sizes: int) -> tuple[list[TensorVariable], list[TensorVariable]]:
         inputs = self.variables(**sizes)
         outputs = self.define(**inputs)
@@ -173,7 +176,12 @@ class KernelOp(Op):
 
     @property
     def symbol(self) -> str:
-        return f"bayes_hmm_{sha256(f'{self}{self.layouts()}'.encode()).hexdigest()[:32]}"
+        return f"bayes_hmm_{sha256(repr(_described(self)).encode()).hexdigest()[:32]}"
+
+
+def _described(x: Any) -> Any:
+    """Ops of different classes can print alike."""
+    return (type(x), *map(_described, x._props())) if isinstance(x, Op) else x
 
 
 @cache
@@ -189,7 +197,7 @@ _kernels: dict[tuple[KernelOp, int], Kernel] = {}
 def _kernel(op: KernelOp, k: int) -> Kernel:
     if (kernel := _kernels.get((op, k))) is None:
         with LOCK:
-            kernel = _kernels.get((op, k)) or Kernel(*op.graph(k=k))
+            kernel = _kernels.get((op, k)) or Kernel(*op.graph(k=k), unchecked=op.unchecked)
             _kernels[op, k] = kernel
             op.closures()[k] = kernel.closure.address
     return kernel

@@ -97,20 +97,45 @@ def _power(code: Code, kind: str, x: Operand, exponent: Operand) -> Operand:
     if not isinstance(exponent, Value) and exponent in (-3, -2, -1, 1, 2, 3, 4):
         product = multiply(code, kind, *[x] * abs(int(exponent)))
         return product if exponent > 0 else _divide(code, kind, 1.0, product)
-    return code.intrinsic("pow", x, exponent)
+    return code.intrinsic("sqrt", x) if exponent == 0.5 else code.intrinsic("pow", x, exponent)
 
 
 def _extreme(relation: str) -> Rule:
-    """One SIMD instruction. A NaN in the second operand is kept, as in ``maximum(0, x)``."""
+    """The comparison is one SIMD instruction, but keeps a NaN only in its second operand."""
 
     def rule(code: Code, kind: str, *operands: Operand) -> Operand:
-        ordered = sorted(operands, key=lambda x: isinstance(x, Value))
-        return reduce(lambda a, b: code.select(code.compare(relation, a, b), a, b, kind), ordered)
+        def pair(a: Operand, b: Operand) -> Operand:
+            best = code.select(code.compare(relation, a, b), a, b, kind)
+            if kind != FLOAT or code.unchecked or not (isinstance(a, Value) or math.isnan(a)):
+                return best
+            return code.select(code.compare("ne", a, a), a, best)
+
+        return reduce(pair, sorted(operands, key=lambda x: isinstance(x, Value)))
 
     return rule
 
 
 maximum, minimum = _extreme("gt"), _extreme("lt")
+
+
+def _clip(code: Code, kind: str, x: Operand, low: Operand, high: Operand) -> Operand:
+    capped = code.select(code.compare("gt", x, high), high, x, kind)
+    return code.select(code.compare("lt", x, low), low, capped, kind)
+
+
+def _negative(code: Code, kind: str, x: Operand) -> Operand:
+    return code.binary("fsub", -0.0, x, FLOAT) if kind == FLOAT else subtract(code, kind, 0, x)
+
+
+def _absolute(code: Code, kind: str, x: Operand) -> Operand:
+    if kind == FLOAT:
+        return code.intrinsic("fabs", x)
+    return code.select(code.compare("lt", x, 0), _negative(code, kind, x), x, kind)
+
+
+def _sign(code: Code, kind: str, x: Operand) -> Operand:
+    rest = code.select(code.compare("lt", x, 0), -1, x, kind)  # Zero and NaN stay.
+    return code.select(code.compare("gt", x, 0), 1, rest, kind)
 
 
 def _sigmoid(code: Code, kind: str, x: Operand) -> Operand:
@@ -132,7 +157,7 @@ def _comparison(relation: str, code: Code, kind: str, a: Operand, b: Operand) ->
 
 
 def _intrinsic(name: str, code: Code, kind: str, x: Operand) -> Operand:
-    return code.intrinsic(name, x)
+    return code.intrinsic(name, x) if kind == FLOAT else x  # An integer is its own floor.
 
 
 RULES: dict[str, Rule] = {
@@ -148,13 +173,11 @@ RULES: dict[str, Rule] = {
     "Softplus": _softplus,
     "Maximum": maximum,
     "Minimum": minimum,
-    "Neg": lambda code, kind, x: subtract(code, kind, 0, x),
+    "Neg": _negative,
     "Sqr": lambda code, kind, x: multiply(code, kind, x, x),
     "Reciprocal": lambda code, kind, x: _divide(code, kind, 1.0, x),
-    "Clip": lambda code, kind, x, a, b: minimum(code, kind, b, maximum(code, kind, a, x)),
-    "Sign": lambda code, kind, x: subtract(
-        code, kind, code.compare("gt", x, 0), code.compare("lt", x, 0)
-    ),
+    "Clip": _clip,
+    "Sign": _sign,
     "Switch": lambda code, kind, test, a, b: code.select(test, a, b, kind),
     "Invert": lambda code, kind, x: code.binary("xor", x, -1, kind),
     "IsNan": lambda code, kind, x: code.compare("ne", x, x),
@@ -162,7 +185,7 @@ RULES: dict[str, Rule] = {
     "Cast": lambda code, kind, x: x,
     "Identity": lambda code, kind, x: x,
     "NEQ": partial(_comparison, "ne"),
-    "Abs": partial(_intrinsic, "fabs"),
+    "Abs": _absolute,
     **{name: partial(_comparison, name.lower()) for name in ("EQ", "LT", "LE", "GT", "GE")},
     **{name: _bitwise(name.lower()) for name in ("AND", "OR", "XOR")},
     **{name: partial(_intrinsic, name.lower()) for name in ("Sqrt", "Floor", "Ceil", "Sin", "Cos")},
@@ -198,23 +221,28 @@ def _call_special(address: int, code: Code, kind: str, *operands: Operand) -> Op
     return code.pack(results) if lanes > 1 else results[0]
 
 
+def name_of(scalar_op: Any) -> str | None:
+    """The name of one of PyTensor's own scalar ops. A user's may have the same."""
+    kind = type(scalar_op)
+    return kind.__name__ if kind.__module__.startswith("pytensor.") else None
+
+
 def rule_for(scalar_op: Any) -> tuple[Rule, bool] | None:
     """Return how to emit a scalar op and whether it is costly, or None if it cannot be."""
-    name = type(scalar_op).__name__
-    if name in RULES:
+    if (name := name_of(scalar_op)) in RULES:
         return RULES[name], name in _COSTLY
     function, arity, _ = getattr(scalar_op, "nfunc_spec", None) or ("", 0, 0)
-    if function.startswith("scipy.special.") or function == "expm1":
+    if name and (function.startswith("scipy.special.") or function == "expm1"):
         address = _special_function(function.rpartition(".")[2], arity)
         return (partial(_call_special, address), True) if address else None
     return None
 
 
-def apply(code: Code, scalar_op: Any, rule: Rule, kind: str, *operands: Operand) -> Operand:
+def apply(code: Code, scalar_op: Any, rule: Rule, dtype: str, *operands: Operand) -> Operand:
     """Emit one scalar op, or work it out now if its operands are known."""
     if not any(isinstance(x, Value) for x in operands):
         with np.errstate(all="ignore"):
             known = scalar_op.impl(*(np.asarray(x)[()] for x in operands))
-        return {FLOAT: float, INT: int, BOOL: bool}[kind](known)
-    result = rule(code, kind, *operands)
-    return code.convert(result, kind, lanes_of(result))
+            return np.asarray(known).astype(dtype).item()
+    result = rule(code, kind_for(dtype), *operands)
+    return code.narrow(code.convert(result, kind_for(dtype), lanes_of(result)), dtype)

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayes_hmm.core.compiler import scalar
-from bayes_hmm.core.compiler.ir import BOOL, INT, Code, Operand, Size, Value, type_of
+from bayes_hmm.core.compiler.ir import (
+    BOOL,
+    INT,
+    Code,
+    Operand,
+    Size,
+    UnsupportedGraph,
+    Value,
+    type_of,
+)
 
 _WIDEST = 32  # Eight AVX2 registers: enough independent sums to hide their latency.
 _LONG_LANES = 8
@@ -66,6 +75,8 @@ class Tensor:
         return self.view(shape, locate)
 
     def items(self) -> list[Any]:
+        if self.size == math.inf:
+            raise UnsupportedGraph("the entries of a long axis are needed one by one")
         return [self[index] for index in np.ndindex(*self.shape)]  # type: ignore[arg-type]
 
     def by_lane(self, element: Callable[[Index], Operand], index: Index) -> Operand:
@@ -163,7 +174,7 @@ class Speculated(Buffer):
 
 def count(shape: Sequence[Size]) -> float:
     """The number of elements; infinite if it is not known until the kernel runs."""
-    return math.prod(size if isinstance(size, int) else math.inf for size in shape)
+    return math.inf if any(isinstance(size, Value) for size in shape) else math.prod(shape)
 
 
 def common_shape(shapes: Sequence[Sequence[Size]]) -> list[Size]:

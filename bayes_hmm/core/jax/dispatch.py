@@ -13,8 +13,10 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.jax.dispatch import jax_funcify
 
+from bayes_hmm.core.compiler.kernel import graphs_in_float64
 from bayes_hmm.core.jax.schedules import SideBySide, Tree
 from bayes_hmm.core.ops import GRADIENT, Forward, UpperBound, WalkBack
+from bayes_hmm.core.precision import jax_in_float64
 
 SCHEDULES = ("in_order", "tree", "side_by_side")
 # A step of the tree costs K^3 operations. Side by side, it costs a share of a round of kernel
@@ -30,7 +32,7 @@ def run(op: CoreOp, *arrays: Any, schedule: str | None = None) -> list[np.ndarra
     """Do what the op's kernel does, on JAX's default device, compiling once for each shape."""
     dtypes = [dtype for dtype, _ in op.layouts()[0].values()]
     inputs = [np.asarray(x, dtype) for x, dtype in zip(arrays, dtypes, strict=True)]
-    with jax.enable_x64(True):
+    with jax_in_float64():
         return [np.array(x) for x in jitted(op, schedule)(*inputs)]
 
 
@@ -66,6 +68,7 @@ def choose_schedule(platform: str, k: int, n_sequences: int) -> str:
     return "tree" if cheap else "side_by_side"
 
 
+@graphs_in_float64()
 def _trace(op: CoreOp, schedule: str | None, *inputs: Array) -> list[Array]:
     op.check_shapes([x.shape for x in inputs])
     sizes = op.sizes([x.shape for x in inputs])

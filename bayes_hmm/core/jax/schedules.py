@@ -82,10 +82,8 @@ class Parallel(Schedule):
 
         return JAXOp([x.type for x in chain], [pt.lvector], walk)(*chain)
 
-    def total(
-        self, term: Callable[..., TensorVariable], a: TensorVariable, b: TensorVariable
-    ) -> TensorVariable:
-        return term(a, b).sum(0)  # XLA fuses the terms into the sum.
+    def total(self, term: Callable[..., TensorVariable], *rows: TensorVariable) -> TensorVariable:
+        return term(*rows).sum(0)  # XLA fuses the terms into the sum.
 
 
 class Tree(Parallel):
