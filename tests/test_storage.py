@@ -133,8 +133,8 @@ def test_own_family_must_be_passed(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "newer format version 2.*Upgrade"),
-        ('"version": 1', '"version": "one"', "damaged"),
+        ('"version": 2', '"version": 3', "newer format version 3.*Upgrade"),
+        ('"version": 2', '"version": "one"', "damaged"),
         ('"bayes_hmm"', '"other"', "not a bayes_hmm file"),
         ('"initial"', '"other"', "it has no 'initial'"),
         ("0.85", "0.95", "sums to 1.1"),

@@ -1,22 +1,15 @@
-"""Design matrices from formulas, which may call only a fixed list of functions."""
+"""A formula and the covariates that it reads."""
 
-import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bayes_hmm.data.values import Labels, distinct
-
-_ELEMENTWISE = {
-    name: getattr(np, name)
-    for name in ("log", "log1p", "log10", "log2", "exp", "sqrt", "abs", "sin", "cos", "tanh")
-}
-_FACTORS = {"C", "T", "S"}
-_STATELESS = {"I", *_FACTORS, *_ELEMENTWISE, *(f"np.{name}" for name in _ELEMENTWISE)}
-_LEARNED_FROM_DATA = {"center", "scale", "standardize", "bs", "cr", "cc", "poly"}
-_MAX_COLUMNS = 2000
+from bayes_hmm.parameters.design import Design
+from bayes_hmm.parameters.expressions import FACTORS, LEARNED_FROM_DATA, Expression, is_numeric
+from bayes_hmm.parameters.syntax import Term, read_terms
 
 type Locate = Callable[[int], str]
 
@@ -24,13 +17,20 @@ type Locate = Callable[[int], str]
 class GroupTerm(NamedTuple):
     """``(1 | factor)``, or ``(slope | factor)``."""
 
+    name: str
     factor: str
     slope: str | None
     levels: Labels
+    centred: bool  # Whether it is a slope beside the same group's intercept.
 
-    @property
-    def name(self) -> str:
-        return self.factor if self.slope is None else f"{self.factor}_{self.slope}"
+
+class Rows(NamedTuple):
+    """A formula's values at each row. A row that is `filled` holds those of some other."""
+
+    design: np.ndarray
+    groups: dict[str, pd.Series]
+    slopes: dict[str, np.ndarray]
+    filled: np.ndarray
 
 
 class Formula:
@@ -39,179 +39,175 @@ class Formula:
     def __init__(
         self, text: str, frame: pd.DataFrame | None, locate: Locate = "row {}".format
     ) -> None:
-        from formulae import model_description
-
-        self.text = text
-        calls = _checked_calls(text)
-        description = model_description(text)
-        if description.response is not None:
-            raise ValueError(f"Write only the right-hand side of the formula, not {text!r}")
+        self.text, terms = text, read_terms(text)
+        common = [term.parts for term in terms if not term.group]
+        parts = {part for term in terms for part in (*term.parts, *term.group)}
+        calls = {node for part in parts for node in part.nodes("call")}
+        named = {node.value for part in parts for node in part.nodes("column")}
         constants = {"np.pi"} if frame is not None and "pi" in frame else {"np.pi", "pi"}
-        self.columns = sorted(set(description.var_names) - constants - {""})
+        self.columns = sorted(named - constants)
         if frame is None:
             # Without data to learn from, every column can only be a number.
-            if calls & (_LEARNED_FROM_DATA | _FACTORS) or description.group_terms:
+            learns = any(x.value in (*LEARNED_FROM_DATA, *FACTORS) for x in calls)
+            if learns or len(common) < len(terms):
                 raise ValueError(f"{text!r} needs covariates= to fix its levels and transforms")
             frame = pd.DataFrame(dict.fromkeys(self.columns, (1.0,)), index=[0])
-        frame = self._checked(frame, locate)
-        self.groups = [_group_term(term, frame) for term in description.group_terms]
-        description.group_terms = []
-        used = [name for name in self.columns if name in description.var_names]
+        frame = self._selected(frame, 1)
+        complete = np.flatnonzero(~self._gaps(frame, infinite=True))
+        if not len(complete):
+            self._refuse_gaps(frame, np.ones(len(frame), bool), locate)
+            raise ValueError(f"The covariates of {text!r} have no row of finite values")
+        columns = _plain(frame, complete)
+        self.groups = list(_group_terms(terms, frame, columns))
+        self.design = Design(common, columns)
+        self.terms, self.sources = self.design.labels, self.design.sources
+
+        read = {x.value for term in common for part in term for x in part.nodes("column")}
+        factors = {x.operands[0].value for x in calls if _is_factor_of_column(x)}
         self._levels = {
-            name: distinct(frame[name].to_numpy())
-            for name in used
-            if not _is_numeric(frame[name]) or name in _named_as_factors(text)
+            name: distinct(column.to_numpy())
+            for name, column in columns.items()
+            if name in read and (name in factors or not is_numeric(column))
         }
-        for name, levels in self._levels.items():
-            _check_factor(name, levels)
-        self._numeric = [name for name in used if name not in self._levels]
-        self._numeric += [term.slope for term in self.groups if term.slope]
+        self._slopes = sorted({term.slope for term in self.groups if term.slope})
+        self._numeric = sorted({*read & columns.keys() - self._levels.keys(), *self._slopes})
 
         # The fewest rows from which the same design is rebuilt; it is saved with the model.
-        if not calls & _LEARNED_FROM_DATA:
-            factors = self.columns if calls & _FACTORS else list(self._levels)
-            needed = np.arange(len(frame)) == 0
-            for name in {*factors, *(term.factor for term in self.groups)}:
-                needed |= ~frame[name].duplicated().to_numpy()
-            frame = frame[needed]
-        self.frame = frame.reset_index(drop=True)
-
-        self._common = _design(description, self.frame) if description.common_terms else None
-        self.terms: list[str] = []
-        self.sources: list[str] = []  # The formula's term that each column comes from.
-        if self._common is not None:
-            for name, term in self._common.terms.items():
-                self.terms += term.labels
-                self.sources += [name] * len(term.labels)
-        if len(self.terms) > _MAX_COLUMNS:
-            raise ValueError(f"{text!r} has {len(self.terms)} columns; the limit is {_MAX_COLUMNS}")
+        needed = np.full(len(frame), any(x.value in LEARNED_FROM_DATA for x in calls))
+        firsts = [np.flatnonzero(~columns[name].duplicated()) for name in self._levels]
+        needed[complete[np.concatenate([[0], *firsts, *self.design.firsts])]] = True
+        for term in self.groups:
+            needed |= ~frame[term.factor].duplicated().to_numpy()
+        self.frame = frame[needed].reset_index(drop=True)
+        self._filler = _plain(frame, complete[:1])
 
     def __reduce__(self) -> tuple:
         return Formula, (self.text, self.frame)
 
-    def _checked(self, frame: pd.DataFrame | None, locate: Locate) -> pd.DataFrame:
+    def _selected(self, frame: pd.DataFrame | None, n_rows: int) -> pd.DataFrame:
+        if not self.columns:
+            return pd.DataFrame(index=range(n_rows))
         if frame is None:
             raise ValueError(f"{self.text!r} needs covariates= with the columns {self.columns}")
-        columns = {}
         for name in self.columns:
             if name not in frame:
                 raise ValueError(
                     f"The covariate {name!r} of {self.text!r} is not among the columns "
                     f"{list(frame)}"
                 )
-            column = frame[name]
-            for row in np.flatnonzero(column.isna())[:1]:
+        return pd.DataFrame({name: frame[name].array for name in self.columns}, copy=False)
+
+    def _gaps(self, frame: pd.DataFrame, infinite: bool = False) -> np.ndarray:
+        gaps = np.zeros(len(frame), bool)
+        for _, column in frame.items():
+            gaps |= pd.isna(column.array)
+            if infinite and column.dtype.kind == "f":
+                gaps |= np.isinf(column.to_numpy(np.float64))
+        return gaps
+
+    def _refuse_gaps(self, frame: pd.DataFrame, used: np.ndarray, locate: Locate) -> None:
+        for name, column in frame.items():
+            for row in np.flatnonzero(pd.isna(column.array) & used)[:1]:
                 raise ValueError(f"The covariate {name!r} is missing at {locate(row)}")
-            if isinstance(column.dtype, pd.CategoricalDtype):
-                used = column.cat.remove_unused_categories()
-                column = used.cat.as_ordered()  # So that the first category is the reference.
-            elif column.dtype.kind in "mM":
-                raise ValueError(f"The covariate {name!r} holds times; convert them to numbers")
-            else:
-                column = column.infer_objects()
-                if _is_numeric(column):
-                    column = column.astype(np.int64 if column.dtype.kind in "biu" else np.float64)
-            columns[name] = column
-        return pd.DataFrame(columns, index=frame.index).reset_index(drop=True)
 
     def evaluate(
-        self, frame: pd.DataFrame | None, n_rows: int, locate: Locate
-    ) -> tuple[np.ndarray, pd.DataFrame]:
-        """Return the design matrix and the columns that it was made from."""
-        frame = self._checked(frame if self.columns else pd.DataFrame(index=range(n_rows)), locate)
+        self, frame: pd.DataFrame | None, n_rows: int, locate: Locate, used: np.ndarray | None
+    ) -> Rows:
+        """A row that cannot be worked out is an error if it is `used`, and is otherwise filled."""
+        frame = self._selected(frame, n_rows)
+        used = np.ones(n_rows, bool) if used is None else used
+        filled = self._gaps(frame)
+        if (filled & used).any():
+            self._refuse_gaps(frame, used, locate)
         for name, levels in self._levels.items():
-            for row in np.flatnonzero(~frame[name].isin(levels))[:1]:
+            filled |= (unseen := ~frame[name].isin(levels).to_numpy())
+            for row in np.flatnonzero(unseen & used)[:1]:
                 raise ValueError(
                     f"The covariate {name!r} is {frame[name].tolist()[row]!r} at {locate(row)}, "
                     f"a level that the model has not seen; it knows {list(levels)}"
                 )
+        kept = np.flatnonzero(~filled)
+        matrix = self._matrix(_plain(frame, kept), len(kept))
+        if not (finite := np.isfinite(matrix)).all():
+            for row, column in np.argwhere(~finite & used[kept, None])[:1]:
+                self._refuse_value(column, matrix[row, column], locate(kept[row]))
+            filled[kept], matrix = ~finite.all(1), matrix[finite.all(1)]
+        if filled.any():
+            filler = matrix[0] if len(matrix) else self._matrix(self._filler, 1)[0]
+            matrix, worked_out = np.tile(np.nan_to_num(filler), (n_rows, 1)), matrix
+            matrix[~filled] = worked_out
+        design, slopes = np.hsplit(matrix, [len(self.terms)])
+        groups = {term.factor: frame[term.factor] for term in self.groups}
+        by_name = dict(zip(self._slopes, slopes.T, strict=True))
+        return Rows(np.ascontiguousarray(design), groups, by_name, filled)
+
+    def _matrix(self, columns: dict[str, pd.Series], n_rows: int) -> np.ndarray:
+        """The design, and after it the slopes of group terms."""
+        if not n_rows:
+            return np.empty((0, len(self.terms) + len(self._slopes)))
         for name in self._numeric:
-            if not _is_numeric(frame[name]):
+            if not is_numeric(columns[name]):
                 raise ValueError(
-                    f"The covariate {name!r} must hold numbers, not {frame[name].dtype}"
+                    f"The covariate {name!r} must hold numbers, not {columns[name].dtype}"
                 )
-        if self._common is None:
-            return np.empty((n_rows, 0)), frame
-        with np.errstate(all="ignore"):
-            matrix = np.asarray(self._common.evaluate_new_data(frame).design_matrix, np.float64)
-        for row, column in np.argwhere(~np.isfinite(matrix))[:1]:
+        for name, first in self._filler.items():
+            if name in self._levels and isinstance(first.dtype, pd.CategoricalDtype):
+                # So that comparisons follow the order of the training data's categories.
+                order = self.frame[name].cat.remove_unused_categories().cat.categories
+                columns = columns | {name: pd.Series(pd.Categorical(columns[name], order, True))}
+        design, slopes = self.design.matrix(columns, n_rows), [columns[x] for x in self._slopes]
+        return np.column_stack([design, *slopes]) if slopes else design
+
+    def _refuse_value(self, column: int, value: float, place: str) -> None:
+        name = [*self.terms, *self._slopes][column]
+        source = [*self.sources, *self._slopes][column]
+        computed = [x.name for x in self.design.levels if x.operands and x.name in source]
+        message = f"The term {name!r} is {value} at {place}"
+        if computed and np.isnan(value):
+            message += f", or {computed[0]} has a level there that the model has not seen"
+        raise ValueError(message)
+
+
+def _is_factor_of_column(call: Expression) -> bool:
+    return call.value in FACTORS and call.operands[0].kind == "column"
+
+
+def _plain(frame: pd.DataFrame, rows: np.ndarray) -> dict[str, pd.Series]:
+    """Some rows without gaps, in NumPy's types wherever they are numbers."""
+    if len(rows) < len(frame):
+        frame = frame.iloc[rows].reset_index(drop=True)
+    columns = {}
+    for name, column in frame.items():
+        column = column.infer_objects() if column.dtype == object else column
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            column = column.cat.remove_unused_categories().cat.as_ordered()
+        elif column.dtype.kind in "mM" and len(rows):
+            raise ValueError(f"The covariate {name!r} holds times; convert them to numbers")
+        elif is_numeric(column):
+            dtype = {"f": np.float64, "u": np.uint64}.get(column.dtype.kind, np.int64)
+            column = column if column.dtype == dtype else column.astype(dtype)
+        columns[str(name)] = column
+    return columns
+
+
+def _group_terms(
+    terms: list[Term], frame: pd.DataFrame, columns: dict[str, pd.Series]
+) -> Iterator[GroupTerm]:
+    names: set[str] = set()
+    for term in (term for term in terms if term.group):
+        slope, factor = (":".join(part.name for part in parts) for parts in term)
+        plain = all(len(parts) < 2 for parts in term) and all(
+            part.kind == "column" and part.value in columns for part in (*term.parts, *term.group)
+        )
+        if not plain or (slope and not is_numeric(columns[slope])):
             raise ValueError(
-                f"The term {self.terms[column]!r} is {matrix[row, column]} at {locate(row)}"
+                "A group term must be (1 | column) or (numeric column | column), not "
+                f"({slope or 1} | {factor})"
             )
-        return matrix, frame
-
-
-def _design(description: Any, frame: pd.DataFrame) -> Any:
-    from formulae.environment import Environment
-    from formulae.matrices import DesignMatrices
-
-    namespace = {**_ELEMENTWISE, "np": np, "pi": np.pi, "np.pi": np.pi}
-    try:
-        with np.errstate(all="ignore"):
-            return DesignMatrices(description, frame, Environment([namespace])).common
-    except TypeError as error:
-        terms = ", ".join(term.name for term in description.common_terms)
-        raise ValueError(
-            f"A call among the terms {terms} has the wrong arguments: {error}"
-        ) from None
-
-
-def _named_as_factors(text: str) -> list[str]:
-    """The columns that appear as ``C(column)``, whose numbers are therefore levels."""
-    return re.findall(r"\b[CTS]\(\s*([\w.]+)\s*[,)]", text)
-
-
-def _is_numeric(column: pd.Series) -> bool:
-    return column.dtype.kind in "biuf"
-
-
-def _check_factor(name: str, levels: tuple) -> None:
-    if len(levels) > 10 and all(isinstance(level, str) for level in levels):
-        numbers = pd.to_numeric(pd.Series(levels).str.replace(",", "."), errors="coerce")
-        if numbers.notna().mean() > 0.8:
-            raise ValueError(
-                f"The covariate {name!r} holds numbers as text, such as {levels[0]!r}. Convert it "
-                "with pd.to_numeric, or give its levels names if it is a factor"
-            )
-    if len(levels) > _MAX_COLUMNS:
-        raise ValueError(
-            f"The factor {name!r} has {len(levels)} levels; the limit is {_MAX_COLUMNS}"
-        )
-
-
-def _group_term(term: Any, frame: pd.DataFrame) -> GroupTerm:
-    factor, slope = term.factor.name, None if term.expr.name == "Intercept" else term.expr.name
-    if factor not in frame or (slope and not (slope in frame and _is_numeric(frame[slope]))):
-        raise ValueError(
-            f"A group term must be (1 | column) or (numeric column | column), not ({term.name})"
-        )
-    return GroupTerm(factor, slope, Labels(distinct(frame[factor].to_numpy()), "level"))
-
-
-def _checked_calls(text: str) -> set[str]:
-    """Refuse any call that is not listed, before anything is evaluated."""
-    from formulae import expr
-    from formulae.parser import Parser
-    from formulae.scanner import Scanner
-
-    def nodes(node: Any) -> Iterator[Any]:
-        yield node
-        children = vars(node).values() if type(node).__module__ == expr.__name__ else ()
-        for child in node if isinstance(node, list) else children:
-            yield from nodes(child)
-
-    if not isinstance(text, str) or len(text) > 10_000:
-        raise ValueError("A formula must be a string of at most 10,000 characters")
-    try:
-        tree = list(nodes(Parser(Scanner(text).scan()).parse()))
-    except Exception as error:
-        raise ValueError(f"Cannot read the formula {text!r}: {error}") from None
-    callees = [node.callee for node in tree if isinstance(node, expr.Call)]
-    calls = {x.name.lexeme if isinstance(x, expr.Variable) else "an expression" for x in callees}
-    for name in calls - _STATELESS - _LEARNED_FROM_DATA:
-        listed = ", ".join(sorted({*_ELEMENTWISE, *_LEARNED_FROM_DATA, *_FACTORS, "I"}))
-        raise ValueError(
-            f"The formula {text!r} calls {name}, but only these are allowed: {listed}. "
-            "Compute anything else as a column of the covariates"
-        )
-    return calls
+        name = f"{factor}_{slope}" if slope else factor
+        while name in names:
+            name += "_"
+        names.add(name)
+        levels = Labels(distinct(frame[factor].dropna().to_numpy()), "level")
+        centred = bool(slope) and Term((), term.group) in terms
+        yield GroupTerm(name, factor, slope or None, levels, centred)

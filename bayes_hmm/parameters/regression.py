@@ -1,52 +1,29 @@
 """Parameters that depend on covariates, on earlier observations and on individuals."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pymc as pm
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm.data import Sequences
 from bayes_hmm.parameters import domains
+from bayes_hmm.parameters.basis import condensed, repeated
+from bayes_hmm.parameters.coefficients import Coefficients, Widths
+from bayes_hmm.parameters.design import INTERCEPT, bare
 from bayes_hmm.parameters.domains import Axis, Domain, Typical
-from bayes_hmm.parameters.entries import Entries
-from bayes_hmm.parameters.formulas import Formula, GroupTerm
+from bayes_hmm.parameters.formulas import Formula
+from bayes_hmm.parameters.groups import GroupEffects, effect_keys, separate_group_axes
+from bayes_hmm.parameters.labelled import Labelled, in_order
 from bayes_hmm.parameters.parameter import Inputs, Parameter
 from bayes_hmm.parameters.specs import Regression, is_prior
 from bayes_hmm.programs import Arrays, Symbols
 
 LAGS = "lags"  # The input that holds earlier observations, nearest first.
-
-
-class Coefficients(Entries):
-    """Coefficients in the user's units, learned as if the columns were standardised."""
-
-    def __init__(self, *args: Any, means: np.ndarray, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.means = np.where(self.free[..., :1] & (self.support is None), means, 0.0)
-
-    def constants(self, anchor: np.ndarray) -> dict[str, np.ndarray]:
-        return super().constants(anchor) | {"means": self.means}
-
-    def finish(self, value: TensorVariable, c: Symbols, sign: int = 1) -> TensorVariable:
-        shift = (value * c["means"]).sum(-1, keepdims=True)
-        return value - sign * shift * (np.arange(self.shape[-1]) == 0)
-
-    def distribution(self, c: Symbols) -> TensorVariable | None:
-        return None if self.prior is None else super().distribution(c)
-
-
-class _Coefficient(domains.Location):
-    width = 1.0  # The width is already in the unit.
-
-
-class _Spread(domains.Positive):
-    def prior(self, centre: Any, unit: Any) -> TensorVariable:
-        return pm.HalfNormal.dist(pt.exp(centre))
+_LEAVING = -2.0  # The typical log odds of leaving a state, whatever the number of ways out.
 
 
 class Linear(Parameter):
@@ -76,33 +53,48 @@ class Linear(Parameter):
         self.per_sequence = name == "initial"
         self.n_lag_terms = len(lag_names)
         data = None if data is None else self._rows(data)
-        if spec.covariates is not None:
-            self.formula = Formula(spec.formula, pd.DataFrame(spec.covariates))
-        elif data is not None:
-            self.formula = Formula(spec.formula, data.covariates, data.locate)
+        if spec.covariates is not None or data is None:
+            self.formula = Formula(spec.formula, spec.covariates)
         else:
-            self.formula = Formula(spec.formula, None)
-        self.terms = (*self.formula.terms, *lag_names)
-        if not self.terms:
-            raise ValueError(f"The formula {spec.formula!r} of {name} has no terms")
-        self.allowed, self.moving = self._masks(spec.allowed)
+            self.formula = Formula(spec.formula, data.covariates, data.locate)
+        self.sources = [*self.formula.sources, *(x.partition("[")[0] for x in lag_names)]
+        self.terms = self._named_terms(lag_names)
+        self._refuse_unused(learning=data is not None)
+        quiet = np.zeros(self.shape, bool)
+        quiet[[] if silent is None else silent] = True
+        self.allowed, self.moving = self._masks(in_order(spec.allowed, axes, "allowed"))
+        known, shared = self._known(axes, quiet), self._shared_terms(lag_names)
+        prior = spec.coefficients if is_prior(spec.coefficients) else None
 
-        design = np.ones((1, len(self.terms)))
+        columns, slopes = np.eye(len(self.terms) + 1), {}
         if data is not None:
-            design, frame = self.formula.evaluate(data.covariates, data.n_steps, data.locate)
+            rows = self.formula.evaluate(data.covariates, data.n_steps, data.locate, used)
+            design = rows.design
             if self.lags and lagged is not None:
                 design = np.column_stack([design, lagged[:, : self.n_lag_terms]])
+            read = slice(None) if used is None or not used.any() else used
+            columns, slopes = condensed(design[read]), {k: x[read] for k, x in rows.slopes.items()}
+            if prior is None and np.count_nonzero(~rows.filled) > len(self.terms):
+                known[self._unidentified(columns, design, rows.filled, known, shared)] = 0.0
+
         typical = typical or Typical(domain.default_guess(0.0, 1.0), 1.0, 1.0)
         unit = np.broadcast_to(domain.unit(typical.sd), self.shape)
-        self.coefficients = self._coefficients(axes, design, typical, unit)
-        self.variables = [self.coefficients]
-        for term in self.formula.groups:
-            spread = 1.0
-            if term.slope and data is not None:
-                spread = float(np.sqrt(np.mean(np.square(frame[term.slope])))) or 1.0
-            self.variables += self._group_variables(term, axes, unit / spread)
-        groups = tuple((term.name, term.slope) for term in self.formula.groups)
-        self.key = (name, type(domain), self.n_lag_terms, groups, self.allowed.tobytes())
+        term_axis = Axis(f"{name}_term", len(self.terms), self.terms)
+        self.coefficients = Coefficients(
+            f"{name}_coefficients", (*axes, term_axis), known, prior, shared
+        )
+        if self.coefficients.size and data is not None:
+            self.coefficients.scale_to(columns, self._level(typical), unit, self._widths())
+        effects, moving = spec.effects or {}, self.moving & ~quiet
+        self.groups = [
+            GroupEffects(name, x, axes, effects, unit, slopes.get(x.slope or ""), moving, quiet)
+            for x in self.formula.groups
+        ]
+        self.variables = [self.coefficients, *(v for x in self.groups for v in x.variables)]
+        separate_group_axes(self.variables)
+        groups = tuple((x.stem, x.term.slope) for x in self.groups)
+        widths = len(self.formula.terms), self.n_lag_terms
+        self.key = (name, type(domain), widths, groups, self.allowed.tobytes())
 
     def _rows(self, data: Sequences) -> Sequences:
         if not self.per_sequence:
@@ -127,120 +119,135 @@ class Linear(Parameter):
         value = np.broadcast_to(value, self.shape)
         if not self.domain.n_axes:
             return self.domain.link(value)
-        logs = np.log(np.maximum(value, 1e-4))
+        logs = np.log(np.maximum(value, min(1e-4, 0.01 / self.shape[-1])))
         return logs - (logs * (self.allowed & ~self.moving)).sum(-1, keepdims=True)
 
-    def _coefficients(
-        self, axes: tuple[Axis, ...], design: np.ndarray, typical: Typical, unit: np.ndarray
-    ) -> Coefficients:
-        axes = (*axes, Axis(f"{self.name}_term", len(self.terms), self.terms))
+    def _named_terms(self, lag_names: list[str]) -> tuple[str, ...]:
+        terms, given = (*self.formula.terms, *lag_names), self.spec.terms
+        if not terms:
+            raise ValueError(f"The formula {self.spec.formula!r} of {self.name} has no terms")
+        if given is not None and bare(given) != bare(terms):
+            raise ValueError(
+                f"terms= is {list(given)}, but the formula of {self.name} gives {list(terms)}"
+            )
+        return given or terms
+
+    def _refuse_unused(self, learning: bool) -> None:
+        spec, where = self.spec, f"the formula {self.spec.formula!r} of {self.name}"
+        if spec.covariates is not None and not self.formula.columns:
+            raise ValueError(f"Regression(covariates=) is not used, since {where} names no column")
+        keys = [key for term in self.formula.groups for key in effect_keys(term)]
+        for key in sorted((spec.effects or {}).keys() - keys):
+            cause = f"has the effects {keys}" if keys else "has no group term such as (1 | id)"
+            raise ValueError(f"effects= has the key {key!r}, but {where} {cause}")
+        if learning:
+            for term in (x for number, x in enumerate(self.terms) if x in self.terms[:number]):
+                raise ValueError(f"Two terms of {where} are named {term!r}; rename the column")
+            return
+        missing = [x for x in keys if x not in (spec.effects or {}) and not x.endswith("centre")]
+        if missing or not isinstance(spec.coefficients, np.ndarray):
+            what = (
+                f"effects[{missing[0]!r}] of {self.name}"
+                if missing
+                else f"{self.name}_coefficients"
+            )
+            raise ValueError(
+                f"{what} is not given, but an HMM needs numbers everywhere. To learn it, use "
+                "bh.baum_welch or bh.fit"
+            )
+
+    def _known(self, axes: tuple[Axis, ...], quiet: np.ndarray) -> np.ndarray:
+        """The coefficients, with NaN for those to learn."""
         name, shape = f"{self.name}_coefficients", (*self.shape, len(self.terms))
-        given, prior = self.spec.coefficients, None
-        if is_prior(given):
-            given, prior = None, given
-        if given is not None and given.shape != shape:
+        given = self.spec.coefficients
+        if given is None or is_prior(given):
+            given = np.full(shape, np.nan)
+        if given.shape != shape:
             raise ValueError(
                 f"{name} has shape {given.shape}, but needs {shape}, with the terms "
                 f"{list(self.terms)} along the last axis"
             )
-        known = np.full(shape, np.nan) if given is None else given
+        if isinstance(given, Labelled):  # Columns that are not named after terms go by position.
+            named = bool(given.labels) and set(given.labels[-1] or ()) == set(self.terms)
+            last = Axis("term", shape[-1], self.terms if named else None)
+            given = in_order(given, (*axes, last), "coefficients")
+        known = np.where(quiet[..., None], 0.0, given)
         for index in np.argwhere(~self.moving[..., None] & (np.nan_to_num(known) != 0))[:1]:
             raise ValueError(
                 f"{name}{index.tolist()} belongs to a reference or forbidden entry, so must be 0"
             )
-        shared = self._shared_terms()
-        ties = np.arange(known.size).reshape(shape)
-        ties = np.where(shared, ties[:1], ties)
+        return np.where(self.moving[..., None], known, 0.0)
 
-        intercept = self.terms[0] == "Intercept"
-        centred = intercept & (np.arange(len(self.terms)) > 0) & (shared | ~shared[0])
-        means = np.where(centred, design.mean(0), 0.0)
-        spread = np.sqrt(np.mean(np.square(design - means), axis=0))
-        if len(design) > 1 and np.isnan(known).any():
-            for column in np.flatnonzero(spread <= 1e-12 * abs(means))[:1]:
-                raise ValueError(f"The term {self.terms[column]!r} of {self.name} never varies")
-        if len(design) > len(self.terms) and np.isnan(known).all() and prior is None:
-            standardised = design - intercept * (np.arange(len(means)) > 0) * design.mean(0)
-            self._refuse_collinear(standardised / np.linalg.norm(standardised, axis=0).clip(1e-300))
-        spread = np.where(spread > 0, spread, 1.0)
-        # The coefficients that give a predictor of 1 at every step, as nearly as any do.
-        self._ones = (
-            np.eye(len(self.terms))[0]
-            if intercept
-            else np.linalg.lstsq(design, np.ones(len(design)))[0]
-        )
-        level = 0.0 if self.name in ("initial", "transition") else self._link(typical.value)
-        centre = np.broadcast_to(level, self.shape)[..., None] * self._ones
-        width = 2.5 if self.name == "transition" else self.domain.width
-        widths = np.where(self._ones != 0, width, min(width, 1.5))
-        scales = Typical(centre, unit[..., None] * widths / spread, 1.0)
-        known = np.where(self.moving[..., None], known, 0.0)
-        return Coefficients(
-            name, axes, _Coefficient(), known, prior, scales, ties=ties, means=means
-        )
-
-    def _refuse_collinear(self, columns: np.ndarray) -> None:
-        """Such coefficients are not identified, and would be counted in AIC and BIC."""
-        for column in np.flatnonzero(abs(np.linalg.qr(columns, "r").diagonal()) < 1e-9)[:1]:
-            raise ValueError(
-                f"The term {self.terms[column]!r} of {self.name} is a combination of the terms "
-                "before it; leave it out"
-            )
-
-    def _shared_terms(self) -> np.ndarray:
+    def _shared_terms(self, lag_names: list[str]) -> np.ndarray:
         shared = self.spec.shared
-        sources = [
-            *self.formula.sources,
-            *(x.partition("[")[0] for x in self.terms[len(self.formula.terms) :]),
-        ]
+        if shared is True and self.terms == (INTERCEPT,):
+            raise ValueError(
+                f"shared=True leaves out the intercept, the only term of {self.name}. To share "
+                f"that, write shared=[{INTERCEPT!r}]"
+            )
         if isinstance(shared, bool):
-            return np.array([shared and term != "Intercept" for term in self.terms])
-        shared = [shared] if isinstance(shared, str) else list(shared)
-        for term in set(shared) - {*self.terms, *sources}:
-            raise ValueError(f"shared names {term!r}, but the terms are {list(self.terms)}")
-        return np.array(
-            [a in shared or b in shared for a, b in zip(self.terms, sources, strict=True)]
-        )
+            return np.array([shared and term != INTERCEPT for term in self.terms])
+        spellings = zip(self.terms, [*self.formula.terms, *lag_names], self.sources, strict=True)
+        names = [{x.replace(" ", "") for x in each} for each in spellings]
+        found = np.zeros(len(names), bool)
+        for term in shared:
+            if not any(named := [term.replace(" ", "") in each for each in names]):
+                raise ValueError(f"shared names {term!r}, but the terms are {list(self.terms)}")
+            found |= named
+        return found
 
-    def _group_variables(
-        self, term: GroupTerm, axes: tuple[Axis, ...], unit: np.ndarray
-    ) -> list[Entries]:
-        """Non-centred: an effect is a spread times a standard normal offset."""
-        stem, effects = f"{self.name}_{term.name}", self.spec.effects or {}
-        levels = Axis(term.factor, term.levels.count, term.levels.names)
-        unknown = np.where(self.moving, np.nan, 0.0)
-        sigma, offset = (
-            np.asarray(effects.get(f"{term.name}_{x}", unknown), float) for x in ("sigma", "offset")
+    def _unidentified(
+        self,
+        columns: np.ndarray,
+        design: np.ndarray,
+        filled: np.ndarray,
+        known: np.ndarray,
+        shared: np.ndarray,
+    ) -> np.ndarray:
+        """The coefficients that only unused rows tell from the others. AIC must not count them."""
+        free, terms = np.isnan(known).reshape(-1, len(shared)), np.arange(len(shared))
+        # A factor's first level that is used takes the place of a reference that is not.
+        last_first = np.lexsort([-terms, list(map(self.sources.index, self.sources))])
+        found = repeated(columns, free, shared, last_first)
+        if found.any():
+            design = design[~filled]
+            for term in terms[repeated(condensed(design), free, shared, terms).any(0)][:1]:
+                where = f"The term {self.terms[term]!r} of {self.name}"
+                if np.ptp(design[:, term]) <= 1e-12 * abs(design[0, term]):
+                    raise ValueError(f"{where} never varies")
+                hint = ", or write powers with poly()" * ("**" in self.terms[term])
+                raise ValueError(f"{where} is a combination of the other terms; leave it out{hint}")
+        return found.reshape(known.shape)
+
+    def _level(self, typical: Typical) -> np.ndarray:
+        """Where the default prior centres the predictor."""
+        if self.name == "transition":
+            ways_out = np.maximum(self.moving.sum(1, keepdims=True), 1)
+            stays = self.allowed.diagonal()[:, None]
+            return np.broadcast_to(stays * (_LEAVING - np.log(ways_out)), self.shape)
+        return np.zeros(self.shape) if self.name == "initial" else self._link(typical.value)
+
+    def _widths(self) -> Widths:
+        if self.name == "transition":
+            return Widths(2.0, 0.7, 2.5, 1.25)
+        if self.domain.n_axes:
+            # The more entries a row has, the wider this must be for a few to take most of it.
+            level = max(2.0, 1.8 * math.sqrt(math.log(self.shape[-1])))
+            return Widths(level, 1.0, level, 1.0)
+        return Widths(
+            2.5 if isinstance(self.domain, domains.Probability) else self.domain.width, 1.5
         )
-        sigma = np.where(self.moving, sigma, 1.0)
-        return [
-            Entries(f"{stem}_sigma", axes, _Spread(), sigma, typical=Typical(unit, 1.0, 1.0)),
-            Entries(f"{stem}_offset", (levels, *axes), _Coefficient(), offset),
-        ]
 
     def add_inputs(self, inputs: Inputs, data: Sequences, used: np.ndarray | None = None) -> None:
         data = self._rows(data)
         arrays = inputs.sequences if self.per_sequence else inputs.steps
-        design, frame = self.formula.evaluate(data.covariates, data.n_steps, data.locate)
-        if design.shape[1]:
-            arrays[f"{self.name}:design"] = design
-        for term in self.formula.groups:
-            stem, column = f"{self.name}_{term.name}", frame[term.factor].astype(object)
-            codes = pd.Index(term.levels.listed(), dtype=object).get_indexer(column)
-            if (unseen := codes < 0).any():
-                row = int(unseen.argmax())
-                if not inputs.allow_new_groups:
-                    raise ValueError(
-                        f"The covariate {term.factor!r} is {column[row]!r} at {data.locate(row)}, "
-                        "a level that the model has not seen. Pass new_groups=True to predict "
-                        "for a new one"
-                    )
-                new, levels = pd.factorize(column[unseen])
-                codes[unseen] = term.levels.count + new
-                inputs.new_groups[f"{stem}_offset"] = len(levels)
-            arrays[f"{stem}:level"] = codes.astype(np.uint32)
-            if term.slope:
-                arrays[f"{stem}:slope"] = frame[term.slope].to_numpy(np.float64)
+        rows = self.formula.evaluate(data.covariates, data.n_steps, data.locate, used)
+        if rows.design.shape[1]:
+            arrays[f"{self.name}:design"] = rows.design
+        for effects in self.groups:
+            arrays |= effects.arrays(rows, used, inputs, data.locate)
+        if rows.filled.any():
+            inputs.filled[self.name] = rows.filled
 
     def tensor(self, symbols: Symbols) -> TensorVariable:
         coefficients = symbols[self.coefficients.name]
@@ -250,12 +257,7 @@ class Linear(Parameter):
             parts.append(symbols[f"{self.name}:design"] @ flat[:split])
         if self.lags:
             parts.append(symbols[LAGS][:, : self.n_lag_terms] @ flat[split:])
-        for term in self.formula.groups:
-            stem = f"{self.name}_{term.name}"
-            effects = symbols[f"{stem}_sigma"] * symbols[f"{stem}_offset"]
-            table = effects.reshape([effects.type.shape[0], flat.type.shape[1]])
-            rows = table[symbols[f"{stem}:level"]]
-            parts.append(rows * symbols[f"{stem}:slope"][:, None] if term.slope else rows)
+        parts += [effects.tensor(symbols) for effects in self.groups]
         total = pt.add(*parts) if len(parts) > 1 else parts[0]
         predictor = total if len(self.shape) == 1 else total.reshape([total.shape[0], *self.shape])
         if not self.domain.n_axes:
@@ -269,21 +271,18 @@ class Linear(Parameter):
         guess = np.where(np.isfinite(guess), guess, self.domain.default_guess(0.0, 1.0))
         if isinstance(self.domain, domains.Probability):
             guess = np.clip(guess, 1e-3, 1 - 1e-3)
-        flat = self._link(guess)[..., None] * self._ones
-        variable = self.coefficients
-        if variable.size:  # Shared coefficients all take the first state's value.
-            flat = flat.ravel()[variable.first][variable.slots]
-        values = {variable.name: variable.start(flat)}
+        values = {self.coefficients.name: self.coefficients.nearest(self._link(guess))}
         for other in self.variables[1:]:
             values[other.name] = other.start(0.3 * np.asarray(other.typical.value))
         return values
 
     def export(self, values: Arrays) -> Regression:
-        effects = {v.name.removeprefix(f"{self.name}_"): values[v.name] for v in self.variables[1:]}
+        effects = {key: x for group in self.groups for key, x in group.export(values).items()}
         return replace(
             self.spec,
             coefficients=values[self.coefficients.name],
-            covariates=self.formula.frame,
+            allowed=None if self.spec.allowed is None else self.allowed,
+            covariates=self.formula.frame if self.formula.columns else None,
             effects=effects or None,
             terms=self.terms,
         )

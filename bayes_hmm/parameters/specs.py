@@ -1,6 +1,6 @@
 """What users write, beside numbers and PyMC distributions, to say how a parameter is treated."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -10,7 +10,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from bayes_hmm.parameters.labelled import with_labels
+from bayes_hmm.data.tables import as_frame
+from bayes_hmm.parameters.labelled import Labelled, with_labels
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Shared:
     """
 
     prior: Any = None
+
+    def __post_init__(self) -> None:
+        hint = ". It ties all the states; for a known value, give the number without Shared"
+        _check_prior(self.prior, "Shared", hint)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +50,12 @@ class Regression:
         The terms whose coefficients are the same in every state; True for all but the intercept.
     allowed : array of bool, optional
         For probabilities, which of them may be above zero.
-    covariates : DataFrame, optional
+    covariates : table, optional
         For a known model, the data that fixes the levels of factors and the knots of splines.
     effects : dict, optional
         For a known model, the fitted group terms. `Posterior.point_estimate` fills it in.
     terms : tuple of str, optional
-        The names along the last axis of `coefficients`. A model fills it in.
+        The names along the last axis of `coefficients`. A model fills it in, or checks it.
     """
 
     formula: str = "1"
@@ -59,14 +64,36 @@ class Regression:
     lags: int = 0
     shared: bool | Sequence[str] = False
     allowed: Any = None
-    covariates: pd.DataFrame | None = field(default=None, repr=False)
+    covariates: Any = field(default=None, repr=False)
     effects: dict[str, Any] | None = field(default=None, repr=False)
     terms: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.lags, int | np.integer) or not 0 <= self.lags <= 1000:
-            raise ValueError(f"lags must be a whole number from 0 to 1000, not {self.lags!r}")
-        object.__setattr__(self, "coefficients", frozen(self.coefficients, "coefficients"))
+        if not isinstance(self.formula, str):
+            raise TypeError(f'formula must be text, such as "x + w", not {self.formula!r}')
+        lags, shared = self.lags, self.shared
+        if (
+            isinstance(lags, bool)
+            or not isinstance(lags, int | np.integer)
+            or not 0 <= lags <= 1000
+        ):
+            raise ValueError(f"lags must be a whole number from 0 to 1000, not {lags!r}")
+        own = {
+            "coefficients": _numbers_or_prior(self.coefficients, "coefficients"),
+            "shared": bool(shared)
+            if isinstance(shared, bool | np.bool_)
+            else _names(shared, "shared"),
+        }
+        if self.allowed is not None:
+            own["allowed"] = _mask(self.allowed)
+        if self.covariates is not None:
+            own["covariates"] = as_frame(self.covariates, "covariates").copy()
+        if self.effects is not None:
+            own["effects"] = _effects(self.effects)
+        if self.terms is not None:
+            own["terms"] = _names(self.terms, "terms")
+        for name, value in own.items():
+            object.__setattr__(self, name, value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +117,13 @@ class Rates:
     prior: Any = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rates", frozen(self.rates, "rates"))
+        object.__setattr__(self, "rates", rates := _numbers_or_prior(self.rates, "rates"))
+        _check_prior(self.prior, "Rates")
+        if self.prior is not None and is_prior(rates):
+            raise ValueError("Rates has a distribution as rates, and also prior=; give only one")
+        given = self.prior is not None and isinstance(rates, np.ndarray) and rates.ndim == 2
+        if given and not np.isnan(np.triu(rates, 1) + np.tril(rates, -1)).any():
+            raise ValueError("Rates has prior=, but no rate to learn; mark unknown ones with NaN")
         if self.unit is not None:
             self.duration  # noqa: B018  (it raises for an unknown unit)
 
@@ -101,7 +134,13 @@ class Rates:
             raise ValueError(
                 "This model was fitted on times that are numbers, so pass numbers in the same unit"
             )
-        return pd.Timedelta(days=365.25) if self.unit == "Y" else pd.Timedelta(1, self.unit)
+        try:
+            return pd.Timedelta(days=365.25) if self.unit == "Y" else pd.Timedelta(1, self.unit)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f'unit is {self.unit!r}, but must be a fixed length of time, such as "s", "min", '
+                '"h", "D", "W" or "Y"'
+            ) from None
 
     @property
     def generator(self) -> np.ndarray:
@@ -132,6 +171,48 @@ def frozen(spec: Any, name: str) -> Any:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     array.flags.writeable = False
     return with_labels(array, spec)
+
+
+def _numbers_or_prior(spec: Any, name: str) -> Any:
+    if isinstance(spec, Shared | Regression | Rates):
+        raise TypeError(f"{name} must be numbers or a PyMC .dist(), not {type(spec).__name__}")
+    return frozen(spec, name)
+
+
+def _check_prior(prior: Any, owner: str, hint: str = "") -> None:
+    if prior is not None and not is_prior(prior):
+        raise TypeError(
+            f"The prior of {owner} must be a PyMC .dist(), such as pm.Gamma.dist(2, 1), not "
+            f"{prior!r}{hint}"
+        )
+    frozen(prior, owner)
+
+
+def _names(given: Any, name: str) -> tuple[str, ...]:
+    names = tuple(given) if pd.api.types.is_list_like(given) else (given,)
+    if not all(isinstance(x, str) for x in names):
+        raise TypeError(f"{name} must list terms by their names, not {given!r}")
+    return tuple(map(str, names))
+
+
+def _mask(allowed: Any) -> np.ndarray:
+    numbers = _numbers_or_prior(allowed, "allowed")
+    if is_prior(numbers) or not np.isin(numbers, (0, 1)).all():
+        raise ValueError("allowed must hold only True and False")
+    if isinstance(numbers, Labelled):
+        return numbers
+    mask = numbers.astype(bool)
+    mask.flags.writeable = False
+    return mask
+
+
+def _effects(effects: Any) -> dict[str, np.ndarray]:
+    if not isinstance(effects, Mapping) or not all(isinstance(key, str) for key in effects):
+        raise TypeError("effects must be a dict with keys such as 'id_sigma' and 'id_offset'")
+    own = {key: frozen(x, f"effects[{key!r}]") for key, x in effects.items()}
+    for key in (key for key, x in own.items() if not isinstance(x, np.ndarray)):
+        raise TypeError(f"effects[{key!r}] must be numbers")
+    return own
 
 
 def shape_of(spec: Any) -> tuple[int, ...]:

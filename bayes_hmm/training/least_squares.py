@@ -28,33 +28,32 @@ class LeastSquares:
         if type(structure.emission) not in (Normal, LogNormal):
             return False
         mu, sigma = structure.parameters["mu"], structure.parameters["sigma"]
-        free = isinstance(mu, Linear) and len(mu.variables) == 1 and mu.coefficients.all_free
+        if not isinstance(mu, Linear) or mu.groups or not isinstance(sigma, Plain):
+            return False
         plain = all(v.closed_form for v in (*mu.variables, *sigma.variables))
-        return free and plain and isinstance(sigma, Plain)
+        # The states that learn any coefficient must all learn the same ones.
+        return plain and mu.coefficients.size > 0 and mu.coefficients.basis.ones.ndim == 1
 
     def __init__(self, dataset: Dataset) -> None:
         mu, steps = dataset.structure.parameters["mu"], dataset.inputs.steps
         assert isinstance(mu, Linear)
         columns = [steps["mu:design"]] if mu.formula.terms else []
         columns += [steps[LAGS][:, : mu.n_lag_terms]] if mu.lags else []
-        self.variable, seen = mu.coefficients, dataset.observed
-        design, means = np.column_stack(columns), self.variable.means[0]
+        self.variable = variable = mu.coefficients
+        design, seen = np.column_stack(columns), dataset.observed
         y = dataset.structure.emission.located(np.asarray(dataset.y, float))
-        # Solved on standardised columns, so that large offsets cost no precision.
-        scales = np.linalg.norm(design[seen] - means, axis=0).clip(1e-300)
+        # Solved on orthogonal columns, so that large offsets cost no precision.
+        to_units = variable.basis.to_coefficients * variable.free.any(0)[:, None]
         self.long = {
             "fit:y": np.where(seen, y, 0.0),
             "fit:seen": seen,
             "fit:design": design,
-            "fit:standardised": (design - means) / scales,
+            "fit:standardised": design @ to_units.T,
         }
-        self.fixed = {
-            # Shared coefficients have one slot, in which all the states' equations add up.
-            "fit:slots": 1.0 * (self.variable.slots[..., None] == np.arange(self.variable.size)),
-            "fit:to units": (np.eye(len(means)) - np.outer(means, np.arange(len(means)) == 0))
-            / scales[:, None],
-        }
-        self.traceable = self.variable.slots.size <= _TRACED_COEFFICIENTS
+        # Shared coefficients have one slot, in which all the states' equations add up.
+        slots = (variable.slots[..., None] == np.arange(variable.size)) & variable.free[..., None]
+        self.fixed = {"fit:slots": 1.0 * slots, "fit:to units": to_units}
+        self.traceable = variable.slots.size <= _TRACED_COEFFICIENTS
 
     def solve(self, named: dict[str, Any], weights: Any, update: Update) -> None:
         """Replace the coefficients among `named`, which are all arrays or all tensors."""
