@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_hmm.arguments import check_count
+from bayes_hmm.arguments import check_count, generator
 from bayes_hmm.data import Sequences, read
 from bayes_hmm.data.reading import MAX_STEPS, aligned
 from bayes_hmm.emissions import Family
@@ -17,6 +17,7 @@ from bayes_hmm.inference.direct import Direct
 from bayes_hmm.inference.engine import Engine
 from bayes_hmm.inference.forecast import forecast
 from bayes_hmm.inference.online import OnlineFilter
+from bayes_hmm.inference.residuals import pseudo_residuals
 from bayes_hmm.parameters.chains import stationary_law
 from bayes_hmm.parameters.specs import frozen
 from bayes_hmm.programs import Arrays
@@ -38,6 +39,9 @@ class HMM:
         With numbers for every parameter, such as ``bh.Normal(mu=[0, 4], sigma=1)``.
     states : sequence, optional
         Names for the states, which results then use.
+    terminal : list of states, optional
+        States, such as death, that are never left, emit nothing and are always recognised: a step
+        is in one only if `known_states` says so. The emission needs no numbers for them.
 
     Notes
     -----
@@ -63,17 +67,21 @@ class HMM:
     _values: Arrays
 
     def __init__(
-        self, initial: Any, transition: Any, emission: Family, states: Sequence | None = None
+        self,
+        initial: Any,
+        transition: Any,
+        emission: Family,
+        states: Sequence | None = None,
+        terminal: Sequence | None = None,
     ) -> None:
-        structure = Structure(emission, initial, transition, states=states)
-        specs = {name: slot.spec for name, slot in structure.slots.items()}
-        _check_complete(structure, {"initial": initial, "transition": transition} | specs)
+        structure = Structure(emission, initial, transition, states=states, terminal=terminal)
+        _check_complete(structure, initial, transition)
         initial, transition, emission = structure.export(structure.known)
         for array in (initial, transition, *structure.known.values()):
             if isinstance(array, np.ndarray):
                 array.flags.writeable = False
         varies = any(parameter.varies for parameter in structure.everything)
-        direct = None if varies else Direct(structure, structure.known)
+        direct = None if varies or structure.mortal else Direct(structure, structure.known)
         attributes = {"initial": initial, "transition": transition, "emission": emission}
         attributes |= {"_structure": structure, "_values": structure.known, "_direct": direct}
         for name, value in attributes.items():
@@ -83,12 +91,16 @@ class HMM:
         raise AttributeError("An HMM cannot be changed; make a new one")
 
     def __reduce__(self) -> tuple:
-        return HMM, (self.initial, self.transition, self.emission, self.states)
+        return HMM, (self.initial, self.transition, self.emission, self.states, self.terminal)
+
+    @classmethod
+    def _of(cls, structure: Structure, values: Arrays) -> "HMM":
+        return cls(*structure.export(values), structure.states.names, structure.terminal_states)
 
     def __repr__(self) -> str:
         lines = []
         with np.printoptions(precision=4, threshold=100, suppress=True):
-            for name in ("initial", "transition", "emission", "states"):
+            for name in ("initial", "transition", "emission", "states", "terminal"):
                 if (value := getattr(self, name)) is not None:
                     label = f"    {name}="
                     lines.append(label + repr(value).replace("\n", "\n" + " " * len(label)) + ",")
@@ -102,6 +114,11 @@ class HMM:
     def states(self) -> tuple | None:
         """The names of the states, if they have any."""
         return self._structure.states.names
+
+    @property
+    def terminal(self) -> tuple | None:
+        """The terminal states, if there are any."""
+        return self._structure.terminal_states
 
     def _engine(self, y: Any, data: dict[str, Any]) -> Engine:
         structure = self._structure
@@ -173,6 +190,8 @@ class HMM:
         """
         structure, new_groups = self._structure, data.pop("new_groups", False)
         if y is None:
+            if data.get("known_states") is not None:
+                raise ValueError("known_states= describes observations, so pass y too")
             steps = read(path, 0, **data)
             dataset = simulation.unobserved(structure, steps, new_groups=new_groups)
             labels: Any = steps.raw.values
@@ -180,7 +199,7 @@ class HMM:
             steps = read(y, structure.emission.ndim, **data)
             dataset = Dataset(structure, steps, new_groups=new_groups)
             labels = _modelled_states(path, dataset)
-        codes = dataset.state_codes(labels, "The state")
+        codes = structure.state_codes(dataset.data, labels, "The state")
         for step in np.flatnonzero(codes == structure.k)[:1]:
             raise ValueError(f"The state at {dataset.data.locate(step)} is missing")
         values = long_run.with_new_groups(self._values, dataset.inputs)
@@ -191,17 +210,18 @@ class HMM:
     ) -> Any:
         """Draw paths from ``P(path | y)``, as (draws, T)."""
         engine = self._engine(y, data)
-        paths = engine.sample_paths(draws, np.random.default_rng(random_seed))
+        paths = engine.sample_paths(draws, generator(random_seed))
         return engine.dataset.data.mirror_draws(self._structure.states.decode(paths))
 
-    def pseudo_residuals(self, y: Any, **data: Any) -> Any:
+    def pseudo_residuals(self, y: Any, *, random_seed: Any = None, **data: Any) -> Any:
         """Return the normal score of each observation given all the others.
 
-        They are about standard normal if the model is right. Discrete observations get the
-        middle of their range, vectors one residual for each column, and gaps NaN.
+        They are standard normal if the model is right. Discrete observations get a random point
+        of their range, vectors one residual for each column, and gaps NaN. Angles are counted
+        from opposite their predicted direction.
         """
         engine, family = self._engine(y, data), self.emission
-        residuals = scores.normal_scores(scores.predictive_cdf(engine))
+        residuals = pseudo_residuals(engine.dataset, lambda f: f(engine), generator(random_seed))
         return engine.dataset.data.mirror(
             residuals, family.column_names() if family.ndim else None, "residual"
         )
@@ -232,7 +252,7 @@ class HMM:
         Forecast
             A list of them for several sequences, or a dict for `groups`.
         """
-        engine, rng = self._engine(y, data), np.random.default_rng(random_seed)
+        engine, rng = self._engine(y, data), generator(random_seed)
         return forecast(lambda _: engine, 1, steps, draws, rng, future_covariates, future_times)
 
     def online(self) -> OnlineFilter:
@@ -256,32 +276,31 @@ class HMM:
             In all; `lengths` or `groups` split them into sequences.
         random_seed : int or numpy.random.Generator, optional
         history : optional
-            For an autoregression, the observations before the first; zeros by default.
+            For an autoregression, the observations before the first, for all sequences or as a
+            list for each; zeros by default.
 
         Returns
         -------
         observations, states
+            From a terminal state on, the observations are missing.
         """
         check_count("n_steps", n_steps)
         if data.get("known_states") is not None:
             raise ValueError("sample cannot heed known_states=; use sample_paths, with y missing")
-        structure, rng = self._structure, np.random.default_rng(random_seed)
-        if self._direct and not data and history is None and n_steps <= MAX_STEPS:
+        structure, rng = self._structure, generator(random_seed)
+        if self._direct and not (data or new_groups) and history is None and n_steps <= MAX_STEPS:
             y, states = self._direct.sample(n_steps, rng)
         else:
             steps = read(simulation.blank(n_steps), 0, **data)
             dataset = simulation.unobserved(structure, steps, new_groups=new_groups)
-            lags = simulation.as_history(
-                structure, None if history is None else read(history, structure.emission.ndim).raw
-            )
-            lags = None if lags is None else np.repeat(lags, len(steps.starts), axis=0)
+            lags = simulation.as_history(structure, history, len(steps.starts))
             values = long_run.with_new_groups(self._values, dataset.inputs)
             y, states = map(steps.in_given_order, simulation.simulate(dataset, values, rng, lags))
-        return self.emission.decode(y), structure.states.decode(states)
+        return simulation.decoded(structure, y, states), structure.states.decode(states)
 
     def stream(self, *, random_seed: Any = None) -> Iterator[tuple[Any, Any]]:
-        """Return an endless iterator of ``(observation, state)`` from one run of the chain."""
-        structure, rng = self._structure, np.random.default_rng(random_seed)
+        """Return an iterator of ``(observation, state)``, which only a terminal state ends."""
+        structure, rng = self._structure, generator(random_seed)
         dataset = simulation.unobserved(structure, read(simulation.blank(_STREAM_BLOCK), 0))
 
         def pairs() -> Iterator[tuple[Any, Any]]:
@@ -292,15 +311,17 @@ class HMM:
                 y = simulation.draw_observations(dataset, self._values, states, rng, lags)
                 chain = chain._replace(initial=chain.into(0)[states[-1]])
                 lags = None if lags is None else y[::-1][: structure.lags].reshape(1, -1)
-                rows = _one_by_one(self.emission.decode(y))
-                yield from zip(rows, structure.states.decode(states).tolist(), strict=True)
+                rows = _one_by_one(simulation.decoded(structure, y, states))
+                labels, ends = structure.states.decode(states), structure.terminal[states]
+                for row, label, end in zip(rows, labels.tolist(), ends.tolist(), strict=True):
+                    yield row, label
+                    if end:
+                        return
 
         return pairs()
 
-    def transition_probabilities(
-        self, *, covariates: Any = None, gap: float | None = None
-    ) -> np.ndarray:
-        """Return the transition matrix at each row of `covariates`, or over a `gap` of time."""
+    def transition_probabilities(self, *, covariates: Any = None, gap: Any = None) -> np.ndarray:
+        """Return the transition matrix at each row of `covariates`, or over each `gap` of time."""
         return long_run.probabilities(self._structure, self._values, covariates, gap)
 
     def _moves(self, covariates: Any) -> np.ndarray:
@@ -323,11 +344,15 @@ class HMM:
         save_hmm(self, path)
 
 
-def _check_complete(structure: Structure, specs: dict[str, Any]) -> None:
-    for name, spec in specs.items():
+def _check_complete(structure: Structure, initial: Any, transition: Any) -> None:
+    specs = {name: slot.spec for name, slot in structure.slots.items()}
+    for name, spec in ({"initial": initial, "transition": transition} | specs).items():
         # A row with one NaN is not learned but implied, which would hide a mistake here.
         if not isinstance(spec, str) and isinstance(spec := frozen(spec, name), np.ndarray):
-            for index in np.argwhere(np.isnan(spec))[:1]:
+            gaps = np.isnan(np.asarray(spec))
+            if structure.mortal and name in specs and gaps.ndim and len(gaps) == structure.k:
+                gaps[gaps.reshape(len(gaps), -1).all(1)] = False  # Those are checked below.
+            for index in np.argwhere(gaps)[:1]:
                 raise ValueError(
                     f"{name}{index.tolist() or ''} is NaN, but an HMM needs numbers everywhere"
                 )

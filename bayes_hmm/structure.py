@@ -1,14 +1,15 @@
 """What a model is apart from its numbers: its states, its parameters and the graph they form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm import programs
+from bayes_hmm.arguments import check_amount
 from bayes_hmm.core.compiler import MAX_WIDTH
 from bayes_hmm.data import BadValue, Sequences
 from bayes_hmm.data.values import Labels, chunks
@@ -20,11 +21,20 @@ from bayes_hmm.parameters.labelled import Labelled, in_order, names_along
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.specs import Rates, Regression, frozen, shape_of
+from bayes_hmm.parameters.terminal import absorbing, for_every_state, never_first, terminal_mask
 from bayes_hmm.programs import Arrays, Symbols
 
 MAX_STATES = MAX_WIDTH
 MAX_ENTRIES = 200_000_000  # Of one parameter.
 OBSERVED, ALLOWED = "y:", "allowed:"
+
+
+class Part(NamedTuple):
+    """A family that describes some of the columns of the observations."""
+
+    at: int  # The first of them.
+    family: Family
+    names: dict[str, str]  # The model's name for each of its parameters.
 
 
 class Structure:
@@ -38,6 +48,7 @@ class Structure:
         *,
         n_states: int | None = None,
         states: Sequence | None = None,
+        terminal: Any = None,
         sticky: float = 0.0,
         data: Sequences | None = None,
     ) -> None:
@@ -52,6 +63,8 @@ class Structure:
             states = _names_in(initial, transition, self.slots)
         self.states = _states(n_states, states, initial, transition, self.slots)
         self.k = self.states.count
+        self.terminal = terminal_mask(terminal, self.states)
+        self.mortal = bool(self.terminal.any())
         state = Axis("state", self.k, self.states.names)
         for name, slot in self.slots.items():
             if name in ("initial", "transition", "rates", "y"):
@@ -73,16 +86,19 @@ class Structure:
         def make(
             name: str, axes: tuple[Axis, ...], domain: Any, spec: Any, **options: Any
         ) -> Parameter:
+            silent = self.terminal if self.mortal and name in self.slots else None
             if isinstance(spec, Rates) and name == "transition":
-                return Generator(axes, spec, data)
+                return Generator(axes, spec, data, self.terminal)
             if isinstance(spec, Rates):
                 raise ValueError(f"bh.Rates is for transition=, not {name}")
             if isinstance(spec, Regression):
                 lags = self._lag_names(spec.lags)
                 used = None if data is None else self.used(name, data, y, rows)
-                return Linear(name, axes, domain, spec, typical.get(name), data, lagged, lags, used)
+                return Linear(
+                    name, axes, domain, spec, typical.get(name), data, lagged, lags, used, silent
+                )
             return Plain(
-                name, axes, domain, in_order(spec, axes, name), typical.get(name), **options
+                name, axes, domain, in_order(spec, axes, name), typical.get(name), silent, **options
             )
 
         moves = (state, state._replace(name="next_state"))
@@ -90,23 +106,67 @@ class Structure:
             raise ValueError(
                 f"transition has shape {transition.shape}, but needs {(self.k, self.k)}"
             )
-        self.transition = make("transition", moves, Probabilities(), transition, sticky=sticky)
-        if sticky < 0 or (
-            sticky and (not isinstance(self.transition, Plain) or self.transition.shared)
-        ):
-            raise ValueError("sticky= must be positive, and needs a plain transition matrix")
+        check_amount("sticky", sticky)
+        stays = absent = None
+        emitted = {name: slot.spec for name, slot in self.slots.items()}
+        if self.mortal:
+            if isinstance(initial, str):
+                raise ValueError('initial cannot be "stationary": every chain ends up terminal')
+            transition, stays = absorbing(transition, self.terminal, moves)
+            if data is not None:
+                unused = self.terminal & ~self._labelled_first(data)
+                initial, absent = never_first(in_order(initial, (state,), "initial"), unused)
+            emitted = {
+                name: for_every_state(x, self.terminal, state, name)
+                for name, x in self.slots.items()
+            }
+        self.transition = make(
+            "transition",
+            moves,
+            Probabilities(),
+            transition,
+            moves=True,
+            sticky=sticky,
+            pinned=stays,
+        )
+        plain = isinstance(self.transition, Plain) and not self.transition.shared
+        if sticky and not (plain and self.transition.variables[0].heeds_sticky):
+            raise ValueError(
+                "sticky= needs a transition matrix whose diagonal is learned, under the default "
+                "prior or a Dirichlet"
+            )
         if isinstance(initial, str):
             self.initial: Parameter = Stationary(self.transition)
         else:
-            self.initial = make("initial", (state,), Probabilities(), initial)
+            self.initial = make("initial", (state,), Probabilities(), initial, pinned=absent)
         self.parameters = {
-            name: make(name, (state, *x.axes), x.domain, x.spec) for name, x in self.slots.items()
+            name: make(name, (state, *x.axes), x.domain, emitted[name])
+            for name, x in self.slots.items()
         }
         self.everything = everything = [self.initial, self.transition, *self.parameters.values()]
         self.variables = {v.name: v for parameter in everything for v in parameter.variables}
         self.learned = [v for v in self.variables.values() if v.size]
         self.varies = any(parameter.varies for parameter in self.parameters.values())
         self.key = (self.emission.key, *[parameter.key for parameter in everything])
+
+    def _labelled_first(self, data: Sequences) -> np.ndarray:
+        """Which states some sequence is known to start in."""
+        codes = [] if data.known_states is None else self.state_codes(data)[data.starts]
+        return np.isin(np.arange(self.k), codes)
+
+    def state_codes(
+        self, data: Sequences, labels: np.ndarray | None = None, what: str = "The known state"
+    ) -> np.ndarray:
+        """The number of the known state at each step, or of other `labels`; K for a gap."""
+        try:
+            return self.states.encode(data.known_states if labels is None else labels)  # type: ignore[arg-type]
+        except BadValue as error:
+            raise ValueError(error.at(data.locate(error.row), what)) from None
+
+    @property
+    def terminal_states(self) -> tuple | None:
+        names = self.states.listed()
+        return tuple(names[i] for i in np.flatnonzero(self.terminal)) or None
 
     def supply(self, chain: dict[str, Parameter]) -> None:
         """Replace the initial law or the transitions with those of a hand-written model."""
@@ -126,6 +186,29 @@ class Structure:
     def sparse(self) -> bool:
         """Whether some moves are ruled out, so that states are likely to underflow."""
         return isinstance(self.transition, Plain) and not self.transition.variable.known.all()
+
+    @property
+    def possible_moves(self) -> np.ndarray:
+        moves = self.transition
+        return moves.allowed if isinstance(moves, Linear) else moves.variables[0].known != 0
+
+    def columns(self) -> list[Part]:
+        """The parts of an `Independent`, or else the one family."""
+        parts, at = [], 0
+        for label, family in getattr(self.emission, "parts", {None: self.emission}).items():
+            prefix = "" if label is None else f"{label}_"
+            parts.append(Part(at, family, {name: prefix + name for name in family.slots()}))
+            at += len(family.column_names()) if family.ndim and label is not None else 1
+        return parts
+
+    @property
+    def mixed(self) -> bool:
+        """Whether the components of a mixture are hidden too."""
+        return any(part.family.unmixed is not part.family for part in self.columns())
+
+    @cached_property
+    def reads_covariates(self) -> bool:
+        return any(isinstance(x, Linear) and x.formula.columns for x in self.everything)
 
     def _lag_names(self, lags: int) -> list[str]:
         if not lags or not self.emission.ndim:
@@ -260,6 +343,8 @@ def _states(n_states: Any, states: Any, initial: Any, transition: Any, slots: di
         raise TypeError(f"n_states must be a whole number, not {n_states!r}")
     implied = [*shape_of(transition)[-1:], *shape_of(initial)[-1:]]
     implied += [shape_of(x.spec)[0] for x in slots.values() if len(shape_of(x.spec)) > len(x.axes)]
+    if states is not None and (isinstance(states, str) or not isinstance(states, Sized)):
+        raise TypeError(f"states must be a list of names, not {states!r}; a count is n_states=")
     if n_states is not None:
         count = n_states
     elif states is not None:

@@ -96,8 +96,10 @@ def _smoothed(dataset: Dataset, values: Arrays) -> np.ndarray:
 
 def _empty_states(dataset: Dataset, draws: Draws) -> list[str]:
     few = draws.thinned(20 if dataset.n_steps < 100_000 else 3)
-    visits = np.median([_smoothed(dataset, values).sum(0) for values in few], axis=0)
-    least = min(5.0, 0.1 * dataset.n_steps / len(visits))
+    seen = dataset.observed_steps()
+    visits = np.median([seen @ _smoothed(dataset, values) for values in few], axis=0)
+    visits[dataset.structure.terminal] = np.inf
+    least = min(5.0, 0.1 * dataset.n_observed / len(visits))
     return [
         f"State {state!r} is nearly empty, with about {count:.1f} observations, so its parameters "
         "mostly follow the prior. Try fewer states; bh.compare can choose."

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_hmm.bayes.fit import fit
+from bayes_hmm.arguments import check_count, generator
+from bayes_hmm.bayes.fit import dataset_for, fit
+from bayes_hmm.bayes.predictive import check_leaving_out
 from bayes_hmm.emissions import Family
 from bayes_hmm.parallel import jobs
 from bayes_hmm.training.result import warn
@@ -45,10 +47,16 @@ def compare(
     """
     import arviz as az
 
-    counts = sorted({int(k) for k in n_states}) if isinstance(n_states, Iterable) else []
+    listed = list(n_states) if isinstance(n_states, Iterable) else []
+    for count in listed:
+        check_count("Each of n_states", count)
+    counts = sorted(set(map(int, listed)))
     if len(counts) < 2:
         raise ValueError("n_states must list at least two numbers of states, such as range(1, 5)")
-    seeds = np.random.default_rng(random_seed).integers(2**31, size=len(counts))
+    for count in counts:  # So that no fit is lost to a later one's error.
+        dataset = dataset_for(y, emission, count, options)
+        check_leaving_out(dataset, by, options.get("chains", 4) * (options.get("draws") or 1000))
+    seeds = generator(random_seed).integers(2**31, size=len(counts))
     options = {"progressbar": False, **options, "compute_convergence_checks": False}
     # Each fit's chains already use the cores, so this is spread only by a backend such as Dask.
     score, work = partial(_score, y, emission, by, options), list(zip(counts, seeds, strict=True))

@@ -1,5 +1,7 @@
 """The log posterior of a structure, as a graph of one unconstrained vector."""
 
+from typing import Any
+
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
@@ -8,10 +10,13 @@ from pytensor.tensor import TensorVariable
 
 from bayes_hmm import programs
 from bayes_hmm.core.ops import Form, Forward, whole_sequences
+from bayes_hmm.emissions.family import Collector
 from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.inference.engine import Engine
 from bayes_hmm.parameters.chains import TRANSITION_ROWS
+from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.space import THETA, Space
-from bayes_hmm.programs import Symbols
+from bayes_hmm.programs import Arrays, Symbols
 from bayes_hmm.structure import Structure
 
 _STARTS, _ROWS = "starts:", "rows:"
@@ -45,6 +50,27 @@ def _with_one_pass(
     op = likelihood.owner.op.with_gradient()
     (both,) = {x.owner for x in ancestors([gradient]) if x.owner and x.owner.op == op}
     return graph_replace([total, gradient], {likelihood: both.outputs[0]})
+
+
+def sampling_space(dataset: Dataset, anchor: Arrays) -> Space:
+    structure = dataset.structure
+    first, moves, weights = Engine(dataset, anchor).expected_counts()[1]
+    counts = _Counts()
+    if any(isinstance(v, Simplex) for x in structure.parameters.values() for v in x.variables):
+        structure.emission.fit(dataset.y, weights, counts, rough=True)
+    return Space(structure.learned, anchor, counts.tops | {"initial": first, "transition": moves})
+
+
+class _Counts(Collector):
+    """Keeps the sums from which a family estimates its parameters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tops: dict[str, np.ndarray] = {}
+
+    def __call__(self, name: str, top: Any, bottom: Any = 1.0, then: Any = None) -> np.ndarray:
+        self.tops[name] = top
+        return super().__call__(name, top, bottom, then)
 
 
 class Target:

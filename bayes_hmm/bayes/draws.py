@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayes_hmm.arguments import check_count, check_probability
 from bayes_hmm.parallel import ordered_map
 from bayes_hmm.programs import Arrays
 
@@ -44,8 +45,8 @@ class Draws(Sequence):
 
     def thinned(self, count: int | None) -> "Draws":
         """At most `count` draws, evenly spread over the chains."""
-        if count is not None and count < 1:
-            raise ValueError(f"draws must be at least 1, not {count}")
+        if count is not None:
+            check_count("draws", count)
         if count is None or count >= len(self):
             return self
         kept = np.linspace(0, len(self) - 1, count).round().astype(int)
@@ -81,8 +82,7 @@ def mean(function: Callable[[int], Any], count: int, cells: int) -> Any:
 
 def band(function: Callable[[int], np.ndarray], count: int, cells: int, probability: float) -> Band:
     """The mean and the interval. Only the tails are kept, of fewer draws if they are too large."""
-    if not 0 < probability < 1:
-        raise ValueError(f"interval must be a probability between 0 and 1, not {probability!r}")
+    check_probability("interval", probability)
     tail = (1 - probability) / 2
     stride = max(1, min(count // 100, math.ceil(4 * tail * count * cells / _TAIL_CELLS)))
     # Rounded first, so that a hair above a whole number of draws does not count as one more.

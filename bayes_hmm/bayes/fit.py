@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import xarray as xr
 
-from bayes_hmm.bayes import checks, nuts, relabel, trace
-from bayes_hmm.bayes.density import Target
+from bayes_hmm.arguments import check_count, generator
+from bayes_hmm.bayes import checks, relabel, trace
+from bayes_hmm.bayes.density import Target, sampling_space
 from bayes_hmm.bayes.posterior import Posterior
 from bayes_hmm.bayes.pymc_model import pymc_model
+from bayes_hmm.bayes.sampler import Plan, Sampler, pymc_keywords
+from bayes_hmm.data.keywords import unexpected_keyword
 from bayes_hmm.data.reading import KEYWORDS
 from bayes_hmm.emissions import Family
 from bayes_hmm.hmm import HMM
 from bayes_hmm.inference.dataset import Dataset
-from bayes_hmm.parallel import serial_blas, threads
+from bayes_hmm.parallel import serial_blas
 from bayes_hmm.parameters.regression import Linear
-from bayes_hmm.parameters.space import Space
 from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.training.baum_welch import best_runs, training_data
 from bayes_hmm.training.result import warn
@@ -41,6 +42,7 @@ def build_model(
     initial: Any = None,
     transition: Any = None,
     states: Sequence | None = None,
+    terminal: Sequence | None = None,
     sticky: float = 0.0,
     **data: Any,
 ) -> pm.Model:
@@ -48,12 +50,15 @@ def build_model(
 
     The parameters are those of `fit`. Pass the model and its draws to `Posterior`.
     """
-    dataset = _dataset(
-        y, emission, initial, transition, data, n_states=n_states, states=states, sticky=sticky
+    for name in data.keys() - KEYWORDS:
+        raise unexpected_keyword(name, [*inspect.signature(build_model).parameters, *KEYWORDS])
+    chain = {"initial": initial, "transition": transition, "states": states}
+    dataset = dataset_for(
+        y, emission, n_states, {**data, **chain, "terminal": terminal, "sticky": sticky}
     )
     rng = np.random.default_rng(0)
     anchor = Starts(Trainer(dataset), rng).make(0, rng).values
-    return pymc_model(dataset, Space(dataset.structure.learned, anchor))
+    return pymc_model(dataset, sampling_space(dataset, anchor))
 
 
 @serial_blas
@@ -65,6 +70,7 @@ def fit(
     initial: Any = None,
     transition: Any = None,
     states: Sequence | None = None,
+    terminal: Sequence | None = None,
     sticky: float = 0.0,
     n_starts: int | None = None,
     draws: int | None = None,
@@ -83,7 +89,7 @@ def fit(
 
     Parameters
     ----------
-    y, emission, n_states, initial, transition, states, n_starts
+    y, emission, n_states, initial, transition, states, terminal, n_starts
         As for `baum_welch`. Parameters without a prior get a weak one, scaled to the data.
     sticky : float
         Add this to the diagonal of the transitions' Dirichlet prior, to favour long visits.
@@ -105,56 +111,53 @@ def fit(
     -------
     Posterior
     """
-    settings = options.pop("nuts", {})
-    target_accept = settings.get("target_accept", target_accept)
-    if any(count is not None and count < 1 for count in (draws, chains, cores, n_starts)):
-        raise ValueError("draws, chains, cores and n_starts must be at least 1")
-    if target_accept is not None and not 0 < target_accept < 1:
-        raise ValueError(f"target_accept must be between 0 and 1, not {target_accept!r}")
-    data = {name: options.pop(name) for name in KEYWORDS if name in options}
-    for name in options.keys() - inspect.signature(pm.sample).parameters.keys():
-        raise TypeError(f"Unexpected keyword {name}=, which neither bh.fit nor pm.sample takes")
-    dataset = _dataset(
-        y, emission, initial, transition, data, n_states=n_states, states=states, sticky=sticky
+    known = [*inspect.signature(fit).parameters, *KEYWORDS, *pymc_keywords()]
+    for name in options.keys() - known:
+        raise unexpected_keyword(name, known)
+    own = {name: x for name, x in options.items() if name not in KEYWORDS}
+    sampler = Sampler(own, draws, tune, chains, cores, target_accept, progressbar)
+    if n_starts is not None:
+        check_count("n_starts", n_starts)
+    rng = generator(random_seed)
+    chain = {"initial": initial, "transition": transition, "states": states}
+    dataset = dataset_for(
+        y, emission, n_states, {**options, **chain, "terminal": terminal, "sticky": sticky}
     )
-    rng = np.random.default_rng(random_seed)
-    progressbar = not options.pop("quiet", False) and progressbar
     # Group terms have no useful mode, so the search leaves them out.
     grouped = [
         v for x in dataset.structure.everything if isinstance(x, Linear) for v in x.variables[1:]
     ]
-    runs = best_runs(Trainer(dataset, held=grouped), n_starts, rng, 200, 1e-3, bool(progressbar))
+    trainer = Trainer(dataset, held=grouped)
+    runs = best_runs(trainer, n_starts, rng, 200, 1e-3, bool(sampler.progressbar))
     target = _target(dataset, runs[0].values, grouped)
     model = partial(pymc_model, dataset, target.space, target.scales)
-
-    through_pymc = bool(options) or target.program.kernel is None
-    options |= {"draws": draws or _DRAWS, "tune": tune, "chains": chains}
-    options |= {"progressbar": progressbar, "cores": cores or min(chains, threads())}
-    settings = settings | {"target_accept": target_accept or (0.9 if grouped else 0.8)}
     began = perf_counter()
 
-    def sample() -> Posterior:
-        seed = int(rng.integers(2**31))
-        if through_pymc:
-            idata, values = _with_pymc(model(), target, settings, seed, options)
-        else:
-            idata, values = _with_kernel(target, settings, seed, options)
+    def sample(plan: Plan) -> Posterior:
+        idata, values = sampler.run(target, model, plan, int(rng.integers(2**31)))
         sampled = idata.posterior.to_dataset().assign_attrs(sampling_time=perf_counter() - began)
         values = relabel.relabelled(dataset, values)
         idata["posterior"] = trace.posterior_group(dataset, values, sampled)
         return Posterior._of(dataset, idata, model)
 
+    plan = Plan(draws or _DRAWS, tune, sampler.target_accept or (0.9 if grouped else 0.8))
     ample = target.dense and dataset.n_observed >= _AMPLE * target.space.size
-    if tune is None and ample and not (grouped or through_pymc):
-        options["tune"] = _SHORT_TUNE
-    posterior = sample()
-    options["tune"] = tune
-    if target_accept is None and checks.divergences(posterior.idata):
-        settings["target_accept"] = _CAREFUL
-        posterior = sample()
+    brief = tune is None and ample and not grouped and sampler.is_direct(target)
+    posterior = sample(plan._replace(tune=_SHORT_TUNE) if brief else plan)
+    if sampler.target_accept is None and (count := checks.divergences(posterior.idata)):
+        sampler.say(
+            f"The sampler had {count} divergence(s), so it is starting again with smaller steps "
+            f"(target_accept={_CAREFUL}). Give target_accept= to keep a first run."
+        )
+        posterior = sample(plan := plan._replace(target_accept=_CAREFUL))
     if draws is None and compute_convergence_checks and posterior._convergence.needs_more_draws:
-        options["draws"] = _MORE_DRAWS
-        posterior = sample()
+        r_hat, _, ess, _ = posterior._convergence
+        sampler.say(
+            f"The largest R-hat is {r_hat:.3f} and the least effective sample size {ess:.0f}, so "
+            f"the sampler is starting again with {_MORE_DRAWS:,} draws. Give draws= to keep a "
+            "first run."
+        )
+        posterior = sample(plan._replace(draws=_MORE_DRAWS))
     posterior.modes, posterior._runs = _modes(dataset, runs), runs
     if compute_convergence_checks:
         for problem in posterior.diagnose():
@@ -166,37 +169,23 @@ def _target(dataset: Dataset, best: Values, grouped: list[Variable]) -> Target:
     """Maximum likelihood often lies on a boundary, so find the posterior's mode from near it."""
     structure = dataset.structure
     anchor = {name: v.start(best[name]) for name, v in structure.variables.items()}
-    target = Target(dataset, Space(structure.learned, anchor))
+    target = Target(dataset, sampling_space(dataset, anchor))
     spreads = [v in grouped and v.name.endswith("_sigma") for v in structure.learned]
     target.whiten(np.repeat(spreads, [v.size for v in structure.learned]))
     return target
 
 
-def _dataset(*arguments: Any, **options: Any) -> Dataset:
-    dataset = training_data(*arguments, **options)
+def dataset_for(y: Any, emission: Family, n_states: int | None, options: dict) -> Dataset:
+    """The model and a private copy of the data, from those of `options` that describe them."""
+    data = {name: options[name] for name in KEYWORDS if name in options}
+    chain = {name: options[name] for name in ("states", "terminal", "sticky") if name in options}
+    initial, transition = options.get("initial"), options.get("transition")
+    dataset = training_data(
+        y, emission, initial, transition, data, keep=True, n_states=n_states, **chain
+    )
     if not dataset.structure.learned:
         raise ValueError("Every parameter is known, so there is nothing to fit; use bh.HMM")
     return dataset
-
-
-def _with_kernel(
-    target: Target, settings: dict, seed: int, options: dict
-) -> tuple[xr.DataTree, Values]:
-    settings = {"maxdepth" if name == "max_treedepth" else name: x for name, x in settings.items()}
-    idata = nuts.sample(target, seed=seed, **options, **settings)
-    z = idata.posterior["z"].to_numpy()
-    if z.shape[1] < options["draws"] or np.isnan(z).any():
-        raise KeyboardInterrupt  # nutpie swallows it, and returns what it has.
-    return idata, target.space.many_values(target.theta(z.reshape(-1, z.shape[2])))
-
-
-def _with_pymc(
-    model: pm.Model, target: Target, settings: dict, seed: int, options: dict
-) -> tuple[xr.DataTree, Values]:
-    mode = target.space.values(target.theta(np.zeros(target.space.size)))
-    options = {"initvals": mode, "compute_convergence_checks": False} | options
-    idata = pm.sample(model=model, random_seed=seed, nuts=settings, **options)
-    return idata, trace.flattened(idata.posterior.to_dataset(), mode)
 
 
 def _modes(dataset: Dataset, runs: list[Run]) -> list[tuple[float, HMM]]:
@@ -205,6 +194,5 @@ def _modes(dataset: Dataset, runs: list[Run]) -> list[tuple[float, HMM]]:
     for run in runs:
         finished = run.reason != DROPPED and np.isfinite(run.objective)
         if finished and all(abs(run.log_likelihood - x) > 0.05 for x, _ in modes):
-            hmm = HMM(*structure.export(run.values), structure.states.names)
-            modes.append((run.log_likelihood, hmm))
+            modes.append((run.log_likelihood, HMM._of(structure, run.values)))
     return modes

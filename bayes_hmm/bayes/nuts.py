@@ -108,6 +108,10 @@ def sample(target: Target, *, progressbar: Any, draws: int, chains: int, **optio
         _coords={},
     )
     options |= {"draws": draws, "chains": chains, "save_warmup": False, "progress_bar": False}
+    if "max_treedepth" in options:  # PyMC's name for it.
+        options["maxdepth"] = options.pop("max_treedepth")
+    if options["tune"] == 0:  # nutpie cannot do without a step of warm-up; PyMC gives it one too.
+        options["tune"] = 1
     if not progressbar:
         return nutpie.sample(model, **options)
     with NutpieProgressBarManager(chains=chains, draws=draws, progressbar=progressbar) as bars:

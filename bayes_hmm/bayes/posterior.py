@@ -12,18 +12,23 @@ import pymc as pm
 import xarray as xr
 from scipy.special import logsumexp
 
-from bayes_hmm.bayes import checks, predictive, relabel, trace
+from bayes_hmm.arguments import check_count, generator
+from bayes_hmm.bayes import checks, predictive, relabel, tables, trace
 from bayes_hmm.bayes import draws as over
 from bayes_hmm.bayes.draws import Band, Draws
 from bayes_hmm.bayes.handwritten import Handwritten
 from bayes_hmm.bayes.pymc_model import ObservedRV
 from bayes_hmm.data import read
+from bayes_hmm.data.keywords import unexpected_keyword
+from bayes_hmm.data.reading import KEYWORDS
 from bayes_hmm.hmm import HMM
-from bayes_hmm.inference import long_run, scores
+from bayes_hmm.inference import long_run
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import Engine
 from bayes_hmm.inference.forecast import forecast
+from bayes_hmm.inference.residuals import pseudo_residuals
 from bayes_hmm.parameters.chains import Generator, stationary_law
+from bayes_hmm.structure import Structure
 from bayes_hmm.training.run import Run
 
 _SOME_DRAWS = 1000  # Enough for results that cost more than a pass over the data.
@@ -102,10 +107,10 @@ class Posterior:
         self._make_model, self._name = make_model, name
         group = idata.children["posterior"].to_dataset()
         self._names = [str(name) for name in group.data_vars]
-        self._draws = draws or Draws(trace.flattened(group, self._names), dataset.structure.known)
+        self._draws = draws or _draws_in(group, dataset.structure)
         self.modes: list[tuple[float, HMM]] = []
         self._runs: list[Run] = []  # Of the search that came before sampling.
-        predictive.attach(idata, name, dataset, self._draws)
+        self._step_terms = predictive.attach(idata, name, dataset, self._draws)
 
     def __repr__(self) -> str:
         names = ", ".join(self._names)
@@ -142,12 +147,31 @@ class Posterior:
     def states(self) -> tuple | None:
         return self._structure.states.names
 
+    @property
+    def terminal(self) -> tuple | None:
+        return self._structure.terminal_states
+
     def summary(self, **options: Any) -> pd.DataFrame:
         """Return ArviZ's summary table; `options` go to `arviz.summary`."""
-        import arviz as az
+        return tables.summary(self.idata, **options)
 
-        with np.errstate(invalid="ignore", divide="ignore"):  # Known entries have no variance.
-            return az.summary(self.idata, **options)
+    def sensitivity(self, **options: Any) -> pd.DataFrame:
+        """Return how far each parameter moves when the prior or the likelihood is power-scaled.
+
+        A ``prior`` above 0.05 means that the prior matters. `options` go to `arviz.psense_summary`.
+        """
+        _, engine, count, cells = self._engines(None, None)
+        likelihoods = {self._name: over.stacked(lambda i: engine(i).log_likelihood(), count, cells)}
+        priors = self._log_densities
+        if not priors and (self._make_model or "model" in vars(self)):
+            priors, others = tables.model_densities(self.model, self.idata, self._name)
+            likelihoods |= others
+        return tables.sensitivity(self.idata, priors, likelihoods, **options)
+
+    @cached_property
+    def _log_densities(self) -> dict[str, np.ndarray]:
+        """Each variable's log prior at each draw, if the library knows its prior."""
+        return tables.log_priors(self._structure.learned, self._draws)
 
     def diagnose(self) -> list[str]:
         """Return what is wrong with the draws and what to do about it; nothing if all is well."""
@@ -164,7 +188,12 @@ class Posterior:
         """
         import arviz as az
 
-        group = predictive.pointwise(self.idata, self._name, self._dataset, self._draws, by)
+        predictive.check_leaving_out(self._dataset, by, len(self._draws))
+        if by == "step":
+            group = self._step_terms.load()
+        else:
+            fitted = self._name, self._dataset, self._draws
+            group = predictive.sequence_terms(self.idata["posterior"], *fitted)
         groups = {"posterior": self.idata.posterior.to_dataset(), "log_likelihood": group}
         defaults = {"pointwise": True, "reff": checks.relative_efficiency(self.idata, self._names)}
         return az.loo(xr.DataTree.from_dict(groups), **defaults | options)
@@ -183,7 +212,7 @@ class Posterior:
             sigma = name.removesuffix("offset") + "sigma"
             if name.endswith("_offset") and sigma in stored:
                 values[name] = (stored[name] * stored[sigma][:, None]).mean(0) / values[sigma]
-        return HMM(*self._structure.export(values), self.states)
+        return HMM._of(self._structure, values)
 
     def _engines(
         self,
@@ -203,8 +232,13 @@ class Posterior:
                 )
             sequences = read(y, self._structure.emission.ndim, **data)
             dataset = Dataset(self._structure, sequences, new_groups=new_groups)
-        elif data:
-            raise ValueError(f"{', '.join(data)} describes new data, so pass y too")
+        elif (
+            given := [name for name, x in data.items() if x is not None]
+            + ["new_groups"] * new_groups
+        ):
+            for name in set(data) - set(KEYWORDS):
+                raise unexpected_keyword(name, KEYWORDS)
+            raise ValueError(f"{', '.join(given)} describes new data, so pass y too")
 
         def engine(draw: int) -> Engine:
             rng = np.random.default_rng(draw) if dataset.inputs.new_groups else None
@@ -266,19 +300,25 @@ class Posterior:
     ) -> Any:
         """Draw paths, each under another draw of the parameters, as (draws, T)."""
         dataset, engine, count, cells = self._engines(y, draws, **data)
-        rngs = np.random.default_rng(random_seed).spawn(draws)
+        rngs = generator(random_seed).spawn(draws)
         paths = over.stacked(
             lambda draw: engine(draw % count).sample_paths(1, rngs[draw])[0], draws, cells
         )
         return dataset.data.mirror_draws(self._structure.states.decode(paths))
 
-    def pseudo_residuals(self, y: Any = None, *, draws: int | None = 200, **data: Any) -> Any:
+    def pseudo_residuals(
+        self, y: Any = None, *, draws: int | None = 200, random_seed: Any = None, **data: Any
+    ) -> Any:
         """Return the normal score of each observation given all the others."""
         dataset, engine, count, cells = self._engines(y, draws, **data)
-        cdf = over.mean(lambda draw: scores.predictive_cdf(engine(draw)), count, cells)
+        residuals = pseudo_residuals(
+            dataset,
+            lambda f: over.mean(lambda draw: f(engine(draw)), count, cells),
+            generator(random_seed),
+        )
         family = self._structure.emission
         columns = family.column_names() if family.ndim else None
-        return dataset.data.mirror(scores.normal_scores(cdf), columns, "residual")
+        return dataset.data.mirror(residuals, columns, "residual")
 
     def forecast(
         self,
@@ -298,8 +338,9 @@ class Posterior:
             raise ValueError(
                 "This model's parameters vary in time, and their future values are not known"
             )
+        check_count("draws", draws)
         _, engine, count, _ = self._engines(y, min(draws, _SOME_DRAWS), **data)
-        rng = np.random.default_rng(random_seed)
+        rng = generator(random_seed)
         return forecast(engine, count, steps, draws, rng, future_covariates, future_times)
 
     def _long_run(
@@ -316,7 +357,7 @@ class Posterior:
         )
 
     def transition_probabilities(
-        self, *, covariates: Any = None, gap: float | None = None, interval: float | None = None
+        self, *, covariates: Any = None, gap: Any = None, interval: float | None = None
     ) -> Any:
         """Return the mean transition matrix, or a `Band` if `interval` is given."""
         if gap is None and not isinstance(self._structure.transition, Generator):
@@ -340,6 +381,14 @@ class Posterior:
         from bayes_hmm.bayes.storage import save_posterior
 
         save_posterior(self, path)
+
+
+def _draws_in(group: xr.Dataset, structure: Structure) -> Draws:
+    stored = trace.flattened(group, [v.name for v in structure.learned])
+    for v in structure.learned:
+        if v.silent is not None:  # Their placeholders are shown as NaN.
+            stored[v.name] = np.where(v.free, stored[v.name], v.known)
+    return Draws(stored, structure.known)
 
 
 def _summarised(

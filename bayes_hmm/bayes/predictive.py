@@ -1,5 +1,6 @@
 """Quantities with a value for each draw and observation."""
 
+import sys
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +35,7 @@ def _replicates(dataset: Dataset, draws: Draws) -> np.ndarray:
     seed = zlib.crc32(next(iter(draws.stored.values())).tobytes())
 
     def replicate(draw: int) -> np.ndarray:
-        return simulation.simulate(dataset, draws[draw], np.random.default_rng([seed, draw]))[0]
+        return simulation.replicate(dataset, draws[draw], np.random.default_rng([seed, draw]))
 
     return stacked(replicate, len(draws), _cells(dataset))
 
@@ -60,8 +61,26 @@ def _steps(observed: xr.DataArray, dataset: Dataset) -> xr.DataArray:
     return first[dataset.observed_steps()]
 
 
-def attach(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws) -> None:
-    """Add the observations and the deferred groups, unless those could take gigabytes."""
+class LeaveOneOut(xr.DataTree):
+    """The group ``log_likelihood``, which refuses what ArviZ would get wrong with it."""
+
+    @property
+    def ds(self) -> Any:  # type: ignore[override]
+        # ArviZ reads `ds` only where it takes the terms for those of independent observations.
+        if sys._getframe(1).f_globals.get("__name__") == "arviz_stats.utils":
+            raise ValueError(
+                "This ArviZ function takes the observations to be independent, which those of a "
+                "hidden Markov model are not. Use posterior.sensitivity() in place of psense, and "
+                "posterior.pseudo_residuals() in place of loo_pit and loo_metrics"
+            )
+        return self.dataset
+
+
+def attach(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws) -> xr.Dataset:
+    """Add the observations and the deferred groups, unless those could take gigabytes.
+
+    Return the leave-one-out terms, since other code may overwrite their group.
+    """
     observations = _with_observations(_group(idata, "observed_data"), name, dataset)
     observed, posterior = observations[name], idata["posterior"]
     # PyMC's own term for a whole sequence is not a leave-one-out term.
@@ -69,13 +88,16 @@ def attach(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws) -> Non
     replicates = _group(idata, "posterior_predictive")
     if name not in trace.without_deferred(replicates):
         replicates = _without(replicates, name)
-    if len(draws) * observed.size <= MOST_TERMS:
+    own = xr.Dataset()
+    if len(draws) * dataset.n_steps <= MOST_TERMS:
         compute, steps = partial(_step_terms, dataset, draws), _steps(observed, dataset)
-        terms = terms.merge(trace.deferred(name, compute, steps, posterior, float), join="outer")
-        if name not in replicates:
-            compute = partial(_replicates, dataset, draws)
-            drawn = trace.deferred(name, compute, observed, posterior, observed.dtype)
-            replicates = replicates.merge(drawn, join="outer")
+        own = trace.deferred(name, compute, steps, posterior, float)
+        terms = terms.merge(own, join="outer")
+    if len(draws) * observed.size <= MOST_TERMS and name not in replicates:
+        compute = partial(_replicates, dataset, draws)
+        dtype = float if simulation.has_holes(dataset) else observed.dtype
+        drawn = trace.deferred(name, compute, observed, posterior, dtype)
+        replicates = replicates.merge(drawn, join="outer")
     groups = {
         "observed_data": observations,
         "log_likelihood": terms,
@@ -83,9 +105,10 @@ def attach(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws) -> Non
     }
     for group, content in groups.items():
         if content.data_vars:
-            idata[group] = content
+            idata[group] = (LeaveOneOut if content is terms else xr.DataTree)(content)
         elif group in idata.children:
             del idata[group]
+    return own
 
 
 def _without(group: xr.Dataset, name: str) -> xr.Dataset:
@@ -93,21 +116,25 @@ def _without(group: xr.Dataset, name: str) -> xr.Dataset:
     return group[[other for other in group.data_vars if other != name]]
 
 
-def pointwise(idata: xr.DataTree, name: str, dataset: Dataset, draws: Draws, by: str) -> xr.Dataset:
-    """The log-likelihood group for leaving out a step or a sequence."""
-    data, posterior = dataset.data, idata["posterior"]
-    if by == "step":
-        if name not in idata.children.get("log_likelihood", ()):
-            raise ValueError(
-                f"{len(draws):,} draws of {data.n_steps:,} steps are more than {MOST_TERMS:,} "
-                'terms, the limit. Use by="sequence", fewer draws, or log_likelihood on new data'
-            )
-        return idata["log_likelihood"].to_dataset()[[name]].load()
-    if by != "sequence":
+def check_leaving_out(dataset: Dataset, by: str, n_draws: int) -> None:
+    if by not in ("step", "sequence"):
         raise ValueError(f"by is {by!r}, but must be 'step' or 'sequence'")
-    kept = np.logical_or.reduceat(dataset.observed_steps(), data.starts)
-    if kept.sum() < 2:
+    if by == "step" and n_draws * dataset.n_steps > MOST_TERMS:
+        raise ValueError(
+            f"{n_draws:,} draws of {dataset.n_steps:,} steps are more than {MOST_TERMS:,} terms, "
+            'the limit. Use by="sequence", fewer draws, or log_likelihood on new data'
+        )
+    if by == "sequence" and _observed_sequences(dataset).sum() < 2:
         raise ValueError("Leaving out a sequence needs at least two of them")
+
+
+def _observed_sequences(dataset: Dataset) -> np.ndarray:
+    return np.logical_or.reduceat(dataset.informative_steps(), dataset.data.starts)
+
+
+def sequence_terms(posterior: Any, name: str, dataset: Dataset, draws: Draws) -> xr.Dataset:
+    """The log-likelihood group for leaving out a sequence."""
+    data, kept = dataset.data, _observed_sequences(dataset)
     labels = np.flatnonzero(kept) if data.names is None else data.names.to_flat_index()[kept]
     terms = stacked(
         lambda i: Engine(dataset, draws[i]).per_sequence()[kept], len(draws), _cells(dataset)

@@ -7,18 +7,16 @@ from scipy.special import softmax
 
 from bayes_hmm.bayes.draws import Draws
 from bayes_hmm.inference.dataset import Dataset
-from bayes_hmm.inference.engine import Engine
 from bayes_hmm.parameters.domains import Angle, Axis
 from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import ALLOWED, OBSERVED, Structure
-from bayes_hmm.training.run import occupancy
+from bayes_hmm.training.order import usual_order
 from bayes_hmm.training.symmetry import (
     against_first_state,
     exchangeable,
     renumbered,
-    sorted_within,
     state_axes,
 )
 
@@ -102,11 +100,8 @@ def state_orders(
     orders = alignment(features, classes)
     aligned = permuted(features, [0], orders)
     central = np.square(aligned - aligned.mean(0)).sum((1, 2)).argsort()[:5]
-    level = 0.0
-    for draw in central:
-        counts = Engine(dataset, renumber(draw, orders[draw])).expected_counts()[1]
-        level = level + occupancy(dataset, counts)[1]
-    return orders[:, sorted_within(classes, level)]
+    typical = [renumber(draw, orders[draw]) for draw in central]
+    return orders[:, usual_order(dataset, typical, classes)]
 
 
 def _component_variables(structure: Structure, axis: Axis) -> list[str]:

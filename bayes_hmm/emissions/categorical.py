@@ -192,7 +192,7 @@ class Multinomial(RowFamily):
     ----------
     n : int, optional
         The number of trials in a row, for simulation and for rows with gaps. A complete row is
-        scored on its own total, so totals may vary. By default, the training data's usual total.
+        scored on its own total, so totals may vary. By default, the usual one in training.
     p : (K, M), optional
         The probability of each category in each state.
     columns : sequence, optional
@@ -226,7 +226,7 @@ class Multinomial(RowFamily):
         sums, counts = np.unique(y[~np.isnan(y).any(1)].sum(1), return_counts=True)
         # A row with gaps can only be completed if every total is the same.
         if self.n is None and (len(sums) == 1 or (len(sums) and not _partly_missing(y).any())):
-            new.n = int(sums[counts.argmax()])
+            new.n = int(sums[(counts * (sums > 0)).argmax()])
         return new
 
     def numbers(self, raw: Raw) -> np.ndarray:

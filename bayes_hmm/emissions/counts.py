@@ -6,34 +6,48 @@ import numpy as np
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
+from bayes_hmm.data.values import extent
 from bayes_hmm.emissions import support
 from bayes_hmm.emissions.family import Family, Update
 from bayes_hmm.emissions.sums import totals, weighted_sum
-from bayes_hmm.parameters.domains import Count, NonNegative, Positive, Probability, Shape
+from bayes_hmm.parameters.domains import Count, Intensity, Positive, Probability, Shape, Typical
 from bayes_hmm.programs import Key, namespace
 
 
-class Poisson(Family):
+class _Counts(Family):
+    support = support.COUNTS
+
+    def typical(self, y: np.ndarray, counts: np.ndarray) -> dict[str, Typical]:
+        """Widen the prior of the mean until it reaches the least and greatest counts."""
+        found = super().typical(y, counts)
+        ends = np.maximum(extent(y[counts > 0]), min(0.1, found["mu"].value))
+        reach = np.nan_to_num(abs(np.log(ends / found["mu"].value)).max())
+        return found | {"mu": found["mu"]._replace(sd=max(1.0, reach / (2.5 * Intensity.width)))}
+
+
+class _PositiveIntensity(Intensity):
+    requirement, allows = Positive.requirement, Positive.allows
+
+
+class Poisson(_Counts):
     """Counts with mean `mu`."""
 
     distribution = pm.Poisson
-    parameters = {"mu": NonNegative()}
-    support = support.COUNTS
+    parameters = {"mu": Intensity()}
     takes_tensors = True
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
         update("mu", weighted_sum(y, weights), totals(weights))
 
 
-class NegativeBinomial(Family):
+class NegativeBinomial(_Counts):
     """Counts with mean `mu` and variance ``mu + mu**2 / alpha``."""
 
     distribution = pm.NegativeBinomial
     parameters = {
-        "mu": Positive(lambda mean, sd: mean),
+        "mu": _PositiveIntensity(lambda mean, sd: mean),
         "alpha": Shape(lambda mean, sd: mean**2 / np.maximum(sd**2 - mean, 0.05 * mean**2)),
     }
-    support = support.COUNTS
 
 
 class Bernoulli(Family):

@@ -97,7 +97,11 @@ def moments(y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray,
 
 
 def spreads(y: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
-    """The standard deviation of each column, and a spread that outliers do not inflate."""
+    """Two spreads of each column: one to which priors are scaled, and one that ignores outliers.
+
+    The first is the standard deviation, or more if some value is over five of those from the
+    mean. A rare state that lies so far out would otherwise be overruled by the prior.
+    """
     if y.ndim > 1:
         sd, grain = zip(*(spreads(column, counts) for column in y.T), strict=True)
         return np.array(sd), np.array(grain)
@@ -109,7 +113,8 @@ def spreads(y: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
     if low == high:
         size = np.float64(abs(low) or 1.0)
         return size, size
-    sd = moments(y, counts[:, None])[2][0]
+    _, (mean,), (sd,) = moments(y, counts[:, None])
+    wide = max(sd, (high - mean) / 5, (mean - low) / 5)
     gaps = np.diff(np.sort(y[:: 1 + len(y) // 2000]))
     gaps = np.sort(gaps[gaps > 0])
-    return sd, min(sd, gaps[len(gaps) // 2] * (len(gaps) + 1)) if len(gaps) else sd
+    return wide, min(sd, gaps[len(gaps) // 2] * (len(gaps) + 1)) if len(gaps) else sd

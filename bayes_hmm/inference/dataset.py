@@ -5,9 +5,10 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from bayes_hmm.core.ops import Form
-from bayes_hmm.data import BadValue, Sequences
+from bayes_hmm.data import Sequences
 from bayes_hmm.data.sequences import ONE_SEQUENCE
 from bayes_hmm.data.values import chunks, has_gaps
 from bayes_hmm.parameters.chains import GAPS, TRANSITION_ROWS
@@ -38,6 +39,7 @@ class Dataset:
         new_groups: bool = False,
         encoded: tuple[np.ndarray, np.ndarray | None, np.ndarray | None] | None = None,
     ) -> None:
+        _refuse_unused(structure, data, new_groups)
         self.given = data  # Before any steps are set aside as lags.
         self._numbers: np.ndarray | None = None
         self.whole = False  # Whether the parameters are tied to these very steps.
@@ -47,7 +49,8 @@ class Dataset:
             y, rows, lagged = encoded
         self.structure, self.data, self.n_steps = structure, data, len(data.raw.values)
         self.inputs = inputs = Inputs(allow_new_groups=new_groups)
-        if rows is not None and (structure.varies or data.known_states is not None):
+        restricted = data.known_states is not None or (structure.mortal and len(y) > 0)
+        if rows is not None and (structure.varies or restricted):
             y, rows = y[rows], None
         self.y, self.rows = y, rows
         self.has_observations = len(y) > 0  # Steps to be simulated have none.
@@ -56,9 +59,8 @@ class Dataset:
             (inputs.steps if rows is None else inputs.tables).update({OBSERVED: y, **per_row})
         if lagged is not None:
             inputs.steps[LAGS] = lagged
-        if data.known_states is not None:
-            codes = self.state_codes(data.known_states, "The known state")[:, None]
-            inputs.steps[ALLOWED] = (codes == np.arange(structure.k)) | (codes == structure.k)
+        if restricted:
+            inputs.steps[ALLOWED] = self._allowed_states()
         for parameter in structure.everything:
             if parameter.varies:
                 parameter.add_inputs(inputs, data, structure.used(parameter.name, data, y, rows))
@@ -97,11 +99,37 @@ class Dataset:
     def observed_steps(self) -> np.ndarray:
         return self.observed if self.rows is None else self.observed[self.rows]
 
-    def state_codes(self, labels: np.ndarray, what: str) -> np.ndarray:
-        try:
-            return self.structure.states.encode(labels)
-        except BadValue as error:
-            raise ValueError(error.at(self.data.locate(error.row), what)) from None
+    def informative_steps(self) -> np.ndarray:
+        """Those with an observation or a known state."""
+        labels, seen = self.data.known_states, self.observed_steps()
+        return seen if labels is None else seen | ~pd.isna(labels)
+
+    def _allowed_states(self) -> np.ndarray:
+        """``(steps, K)``. A terminal state is allowed only where it is the known state."""
+        structure, data = self.structure, self.data
+        if data.known_states is None:
+            return np.tile(~structure.terminal, (self.n_steps, 1))
+        codes = structure.state_codes(data)[:, None]
+        labelled = codes == np.arange(structure.k)
+        if structure.mortal and self.has_observations:
+            ended = labelled[:, structure.terminal].any(1)
+            if (clash := ended & self.observed).any():
+                step = int(clash.argmax())
+                raise ValueError(
+                    f"There is an observation at {data.locate(step)}, but its known state, "
+                    f"{structure.states.listed()[codes[step, 0]]!r}, is terminal and emits "
+                    "nothing. Make that observation missing"
+                )
+            revived = np.roll(ended, 1) & (codes != np.roll(codes, 1))[:, 0]
+            revived[data.starts] = False
+            if revived.any():
+                step = int(revived.argmax())
+                raise ValueError(
+                    f"The row at {data.locate(step)} follows the terminal state "
+                    f"{structure.states.listed()[codes[step - 1, 0]]!r}, which is never left. "
+                    "Drop the row, or give it that known state too"
+                )
+        return labelled | ((codes == structure.k) & ~structure.terminal)
 
     @cached_property
     def observed(self) -> np.ndarray:
@@ -165,6 +193,16 @@ class Dataset:
                 )
             first = last
         return runs
+
+
+def _refuse_unused(structure: Structure, data: Sequences, new_groups: bool) -> None:
+    if data.covariates is not None and not (data.covariates_named or structure.reads_covariates):
+        raise ValueError(
+            "covariates= was given, but nothing in the model uses them. Name their columns in a "
+            'formula, as in transition=bh.Regression("x"), or leave covariates= out'
+        )
+    if new_groups and not any(len(x.variables) > 1 for x in structure.everything):
+        raise ValueError("new_groups= is for a model with a group term, such as (1 | id)")
 
 
 @cache

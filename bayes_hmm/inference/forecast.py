@@ -2,26 +2,30 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayes_hmm.arguments import check_count
-from bayes_hmm.data import Raw, Sequences, read
+from bayes_hmm.arguments import check_count, check_probability
+from bayes_hmm.data import Raw, Sequences
 from bayes_hmm.inference import simulation
-from bayes_hmm.inference.dataset import Dataset
+from bayes_hmm.inference.dataset import Dataset, Piece
 from bayes_hmm.inference.engine import Engine
+from bayes_hmm.inference.future import future_steps
 from bayes_hmm.parameters.domains import Angle
-from bayes_hmm.parameters.parameter import Inputs, Parameter
-from bayes_hmm.parameters.regression import LAGS, Linear
+from bayes_hmm.parameters.parameter import Inputs
+from bayes_hmm.parameters.regression import LAGS
 from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import Structure
 
+_BLOCK = 4_000_000  # Simulated numbers that are held at once, unless one sequence has more.
+MOST_DRAWN = 1_000_000_000  # For one sequence: 8 GB.
 
-@dataclass(frozen=True, eq=False)
+
 class Forecast:
     """The predictive distribution of the next steps. Row 0 is one step ahead.
 
@@ -30,7 +34,7 @@ class Forecast:
     state_probabilities : (steps, K)
     mean : (steps,) or (steps, D)
         The expected observation; for symbols, the probability of each; for angles, the circular
-        mean of `draws`.
+        mean of `draws`. Like `interval`, it is given that no terminal state has been reached.
     draws : (draws, steps) or (draws, steps, D)
         Simulated futures, each a whole path. Angles lie within half a turn of their mean, so that
         intervals make sense.
@@ -38,22 +42,39 @@ class Forecast:
         The states behind `draws`.
     """
 
-    state_probabilities: Any
-    mean: Any
-    draws: np.ndarray
-    states: np.ndarray
+    def __init__(
+        self, state_probabilities: Any, mean: Any, futures: Callable[[], Any] | list[np.ndarray]
+    ) -> None:
+        self.state_probabilities, self.mean, self._futures = state_probabilities, mean, futures
+
+    def _drawn(self) -> list[np.ndarray]:
+        return self._futures() if callable(self._futures) else self._futures
+
+    def __reduce__(self) -> tuple:
+        return Forecast, (self.state_probabilities, self.mean, self._drawn())
+
+    def __repr__(self) -> str:
+        return f"Forecast(\n{self.state_probabilities=}\n{self.mean=}\n)".replace("self.", "")
+
+    @property
+    def draws(self) -> np.ndarray:
+        return self._drawn()[0]
+
+    @property
+    def states(self) -> np.ndarray:
+        return self._drawn()[1]
 
     def interval(self, probability: float = 0.89) -> tuple[np.ndarray, np.ndarray]:
         """Return the lower and upper ends of the central interval of `draws` at each step."""
-        if not 0 < probability < 1:
-            raise ValueError(f"probability must be between 0 and 1, not {probability}")
+        check_probability("probability", probability)
         draws = self.draws
         if draws.dtype == object and draws.ndim == 3:  # Labels among numbers get NaN.
             draws = pd.to_numeric(draws.ravel(), errors="coerce").reshape(draws.shape)
         if draws.dtype.kind not in "biuf":
             raise TypeError("Labels have no intervals; `mean` holds the probability of each")
         tail = (1 - probability) / 2
-        low, high = np.quantile(draws * 1, [tail, 1 - tail], axis=0, method="inverted_cdf")
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # All NaN.
+            low, high = np.nanquantile(draws * 1, [tail, 1 - tail], axis=0, method="inverted_cdf")
         return low, high
 
 
@@ -71,61 +92,192 @@ def forecast(
     check_count("draws", draws)
     dataset = engine_for(0).dataset
     data, structure = dataset.data, dataset.structure
-    future = _future(dataset, steps, future_covariates, future_times)
-    n, each = len(data.starts), math.ceil(draws / n_models)
-    coming = np.delete(np.arange(future.n_steps), future.data.starts)
-    tiled = np.tile(coming, each)
-    paths = _tiled(future, tiled, steps)
-    histories = np.tile(_history(dataset), (each, 1)) if structure.lags else None
+    if (size := steps * draws * dataset.y[0].size) > MOST_DRAWN:
+        raise ValueError(
+            f"{draws:,} draws of {steps:,} steps are more than {MOST_DRAWN:,} numbers, the limit. "
+            "Lower draws= or steps="
+        )
+    future = future_steps(dataset, steps, future_covariates, future_times)
+    models = [
+        (x.values, x.rows("filtered")[1][data.ends]) for x in map(engine_for, range(n_models))
+    ]
+    history = _history(dataset) if structure.lags else None
+    n, width = len(data.starts), max(1, _BLOCK // size)
 
-    laws, means, observations, states = [], [], [], []
-    for engine in map(engine_for, range(n_models)):
-        chain = simulation.chain_of(future, engine.values)
-        law = _state_laws(engine, chain, future.data.starts, steps)
-        rows = None if chain.rows is None else chain.rows[tiled]
-        onwards = simulation.Chain(np.tile(law[:, 0], (each, 1)), chain.moves, rows)
-        path = simulation.draw_states(onwards, paths.data.starts, len(tiled), rng)
-        drawn = simulation.draw_observations(paths, engine.values, path, rng, histories)
-        laws.append(law)
-        means.append(_mean(paths, engine.values, law, drawn, path, histories))
-        observations.append(drawn)
-        states.append(path)
+    # The futures of many sequences would not fit in memory, so each is drawn when it is read.
+    blocks = [
+        _Block(future, slice(first, min(first + width, n)), models, history, draws, seed)
+        for first, seed in zip(range(0, n, width), rng.integers(2**63, size=n), strict=False)
+    ]
+    simulated = lru_cache(maxsize=2)(_Block.simulated)
 
-    kept = np.linspace(0, each * n_models - 1, draws).astype(int)
-    drawn = np.asarray(structure.emission.decode(np.concatenate(observations)))
-    drawn = drawn.reshape(-1, n, steps, *drawn.shape[1:])[kept]
-    labels = structure.states.decode(np.concatenate(states).reshape(-1, n, steps)[kept])
+    def futures(block: _Block, i: int) -> list[np.ndarray]:
+        return [x[:, i].copy() for x in simulated(block)[:2]]
+
     results = []
-    for i, (law, mean) in enumerate(zip(np.mean(laws, 0), np.mean(means, 0), strict=True)):
-        for at in structure.emission.angles():
-            angles = drawn[:, i][..., *at].astype(np.float64)
-            mean[..., *at] = centre = np.angle(np.exp(1j * angles).mean(0))
-            drawn[:, i][..., *at] = centre + Angle.wrapped(angles - centre)
-        if data.index:
-            law, mean = _labelled(structure, law, mean)
-        results.append(Forecast(law, mean, drawn[:, i], labels[:, i]))
+    for block in blocks:
+        laws, means = block.expected()
+        means = simulated(block).mean if means is None else means
+        for i, (law, mean) in enumerate(zip(laws, means, strict=True)):
+            law, mean = _labelled(structure, law, mean) if data.index else (law, mean)
+            own = futures(block, i) if len(blocks) == 1 else partial(futures, block, i)
+            results.append(Forecast(law, mean, own))
     if data.names is not None:
         return dict(zip(data.names, results, strict=True))
     return results[0] if data.container == "one" and n == 1 else results
 
 
+class _Simulated(NamedTuple):
+    observations: np.ndarray  # (draws, sequences, steps, ...)
+    states: np.ndarray
+    mean: np.ndarray  # (sequences, steps, ...)
+
+
+class _Block:
+    """The futures of a few sequences. `models` holds each one's numbers and last filtered laws."""
+
+    def __init__(
+        self,
+        future: Dataset,
+        sequences: slice,
+        models: list[tuple[Arrays, np.ndarray]],
+        history: np.ndarray | None,
+        draws: int,
+        seed: int,
+    ) -> None:
+        self.structure, self.draws, self.seed = future.structure, draws, seed
+        self.models, self.sequences = models, sequences
+        self.history = None if history is None else history[sequences]
+        self.n, self.steps = sequences.stop - sequences.start, int(future.data.lengths[0]) - 1
+        self.starts = (self.steps + 1) * np.arange(self.n)
+        rows = slice(*(x * (self.steps + 1) for x in (sequences.start, sequences.stop)))
+        self.future = copy.copy(future)
+        self.future.inputs = future.inputs_of(Piece(rows.start, rows.stop, sequences, self.starts))
+        if future.transition_rows is not None:
+            self.future.transition_rows = future.transition_rows[rows]
+        self.coming = np.delete(np.arange(rows.stop - rows.start), self.starts)
+
+    def _paths(self, rows: np.ndarray) -> Dataset:
+        """The coming steps, once for each simulated path."""
+        paths = copy.copy(self.future)
+        paths.data = Sequences(
+            Raw(simulation.blank(len(rows))), np.arange(0, len(rows), self.steps)
+        )
+        paths.inputs = Inputs({name: x[rows] for name, x in self.future.inputs.steps.items()})
+        return paths
+
+    def _laws(self, chain: simulation.Chain, last: np.ndarray, steps: int) -> np.ndarray:
+        """``(sequences, steps, K)``: the filter's last row, moved on a step at a time."""
+        laws = [last[self.sequences]]
+        for step in range(1, steps + 1):
+            laws.append((laws[-1][:, None] @ chain.into(self.starts + step))[:, 0])
+        return np.stack(laws[1:], axis=1)
+
+    def expected(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The laws of the states, and the means unless only simulation gives those."""
+        structure, inputs = self.structure, self._paths(self.coming).inputs
+        laws, mean = np.zeros(()), _Mean(structure, (self.n, self.steps))
+        exact = not structure.lags and not structure.emission.angles()
+        for values, last in self.models:
+            law = self._laws(simulation.chain_of(self.future, values), last, self.steps)
+            laws = laws + law / len(self.models)
+            exact = exact and mean.add_states(values, inputs, law)
+        return laws, mean.value if exact else None
+
+    def simulated(self) -> _Simulated:
+        structure, shape = self.structure, (self.n, self.steps)
+        rng, each = np.random.default_rng(self.seed), math.ceil(self.draws / len(self.models))
+        tiled, mean = np.tile(self.coming, each), _Mean(structure, shape)
+        paths = self._paths(tiled)
+        history = None if self.history is None else np.tile(self.history, (each, 1))
+        observations, states = [], []
+        for values, last in self.models:
+            chain = simulation.chain_of(self.future, values)
+            law = self._laws(chain, last, self.steps if history is None else 1)
+            rows = None if chain.rows is None else chain.rows[tiled]
+            onwards = simulation.Chain(np.tile(law[:, 0], (each, 1)), chain.moves, rows)
+            path = simulation.draw_states(onwards, paths.data.starts, len(tiled), rng)
+            drawn = simulation.draw_observations(paths, values, path, rng, history)
+            if history is None:
+                inputs = Inputs({x: y[: len(self.coming)] for x, y in paths.inputs.steps.items()})
+            else:  # The mean depends on the draws, but is still exact one step ahead.
+                inputs = Inputs(
+                    paths.inputs.steps | {LAGS: _lagged(history, drawn, structure.lags)}
+                )
+                first, law = law[:, 0], np.eye(structure.k)[path].reshape(each, *shape, -1)
+                law[:, :, 0] = first
+            if not mean.add_states(values, inputs, law):
+                mean.add(drawn[:, None], ~structure.terminal[path, None])
+            observations.append(drawn)
+            states.append(path)
+        return self._reported(np.concatenate(observations), np.concatenate(states), mean.value)
+
+    def _reported(self, y: np.ndarray, states: np.ndarray, mean: np.ndarray) -> _Simulated:
+        structure, shape = self.structure, (-1, self.n, self.steps)
+        kept = np.linspace(0, len(y) // len(self.coming) - 1, self.draws).astype(int)
+        drawn = np.asarray(simulation.decoded(structure, y, states))
+        drawn = drawn.reshape(*shape, *drawn.shape[1:])[kept]
+        for at in structure.emission.angles():
+            angles = drawn[..., *at].astype(np.float64)
+            mean[..., *at] = centre = np.angle(np.nansum(np.exp(1j * angles), 0))
+            drawn[..., *at] = centre + Angle.wrapped(angles - centre)
+        return _Simulated(drawn, structure.states.decode(states.reshape(shape)[kept]), mean)
+
+
+class _Mean:
+    """The mean observation at each coming step, over the states that emit."""
+
+    def __init__(self, structure: Structure, shape: tuple[int, int]) -> None:
+        self.structure, self.shape = structure, shape
+        self.total, self.weight = np.zeros(()), np.zeros(())
+
+    def add(self, values: np.ndarray, weights: np.ndarray) -> None:
+        """Weigh `values`, (rows or 1, alternatives, ...). The rows may repeat the steps."""
+        values = np.broadcast_to(values, (len(weights), *values.shape[1:]))
+        total = np.einsum("tk,tk...->t...", weights * 1.0, values)
+        self.total = self.total + total.reshape(-1, *self.shape, *total.shape[1:]).sum(0)
+        self.weight = self.weight + weights.sum(1).reshape(-1, *self.shape).sum(0)
+
+    def add_states(self, values: Arrays, inputs: Inputs, laws: np.ndarray) -> bool:
+        """Add each state's mean, and say whether PyMC knows a formula for it."""
+        structure = self.structure
+        try:
+            means = structure.emission.mean(structure.emission_arrays(values, inputs))
+        except NotImplementedError:
+            return False
+        emitting = ~structure.terminal
+        self.add(means[:, emitting], laws.reshape(-1, structure.k)[:, emitting])
+        return True
+
+    @property
+    def value(self) -> np.ndarray:
+        with np.errstate(invalid="ignore"):  # Nothing is left to observe.
+            return (self.total.T / self.weight.T).T
+
+
 def _history(dataset: Dataset) -> np.ndarray:
     """The lag terms of the step after each sequence's last."""
-    ends = dataset.data.ends
-    last = dataset.per_step()[ends].reshape(len(ends), -1)
-    if np.isnan(last).any():
-        raise ValueError("The last observation is missing, but the forecast regresses on it")
-    return np.column_stack([last, dataset.inputs.steps[LAGS][ends, : -last.shape[1]]])
+    structure, data = dataset.structure, dataset.data
+    last = dataset.per_step()[data.ends].reshape(len(data.ends), -1)
+    missing = np.isnan(last).any(1)
+    if structure.mortal and data.known_states is not None:
+        missing &= ~np.append(structure.terminal, False)[structure.state_codes(data)[data.ends]]
+    if missing.any():
+        raise ValueError(
+            f"The last observation is missing at {data.locate(data.ends[missing.argmax()])}, but "
+            "the forecast regresses on it"
+        )
+    earlier = dataset.inputs.steps[LAGS][data.ends, : -last.shape[1]]
+    return np.column_stack([np.nan_to_num(last), earlier])
 
 
-def _state_laws(
-    engine: Engine, chain: simulation.Chain, starts: np.ndarray, steps: int
-) -> np.ndarray:
-    """``(sequences, steps, K)``: the filter's last row, moved on a step at a time."""
-    laws = [engine.rows("filtered")[1][engine.dataset.data.ends]]
-    for step in range(1, steps + 1):
-        laws.append((laws[-1][:, None] @ chain.into(starts + step))[:, 0])
-    return np.stack(laws[1:], axis=1)
+def _lagged(history: np.ndarray, drawn: np.ndarray, lags: int) -> np.ndarray:
+    """The lag terms of each step of the simulated paths."""
+    n, width = len(history), history.shape[1] // lags
+    parts = history.reshape(n, lags, width)[:, ::-1], drawn.reshape(n, -1, width)
+    series = np.concatenate(parts, axis=1)
+    lagged = [series[:, lags - lag : -lag] for lag in range(1, lags + 1)]
+    return np.concatenate(lagged, axis=2).reshape(len(drawn), -1)
 
 
 def _labelled(structure: Structure, law: np.ndarray, mean: np.ndarray) -> tuple[Any, Any]:
@@ -135,105 +287,3 @@ def _labelled(structure: Structure, law: np.ndarray, mean: np.ndarray) -> tuple[
         return probabilities, pd.Series(mean, index, name="mean")
     columns = family.column_names() if family.ndim else list(family.symbols)
     return probabilities, pd.DataFrame(mean, index, columns)
-
-
-def _future(dataset: Dataset, steps: int, covariates: Any, times: Any) -> Dataset:
-    """Each sequence's last step, which the next gap is measured from, and the steps to come."""
-    data, structure, n = dataset.data, dataset.structure, len(dataset.data.starts)
-    per_step = (structure.transition, *structure.parameters.values())
-    if covariates is None and any(_changes(x) for x in per_step):
-        raise ValueError(
-            f"This model needs future_covariates=, with {steps} rows for each sequence"
-        )
-    if times is None and dataset.transition_rows is not None:
-        raise ValueError(f"This model needs future_times=, with {steps} times for each sequence")
-    try:
-        coming = read([simulation.blank(steps)] * n, 0, covariates=covariates, times=times)
-    except ValueError as error:
-        raise ValueError(
-            f"With steps={steps}, future_covariates and future_times need that many rows for "
-            f"each of {n} sequence(s): {error}"
-        ) from None
-    coming = coming.take(_by_group(data, coming, steps), coming.starts)
-
-    order = np.column_stack([np.arange(n), n + np.arange(n * steps).reshape(n, steps)]).ravel()
-    joined = Sequences(
-        Raw(simulation.blank(len(order))), (steps + 1) * np.arange(n), names=data.names
-    )
-    if data.covariates is not None:
-        last = data.covariates.iloc[data.ends]
-        later = last.iloc[np.arange(n).repeat(steps)] if covariates is None else coming.covariates
-        joined.covariates = pd.concat([last, later]).iloc[order].reset_index(drop=True)
-    if (both := data.take(data.ends, np.arange(n)).followed_by(coming)) is not None:
-        joined.times, joined.zoned = both[order], data.zoned
-    future = simulation.unobserved(structure, joined, new_groups=dataset.inputs.allow_new_groups)
-    for name, count in future.inputs.new_groups.items():
-        if count > dataset.inputs.new_groups.get(name, 0):
-            raise ValueError("future_covariates has a group that is neither in the model nor in y")
-    return future
-
-
-def _changes(parameter: Parameter) -> bool:
-    """Whether it reads more than which individual a sequence belongs to."""
-    if not isinstance(parameter, Linear):
-        return False
-    return bool(set(parameter.formula.columns) - {x.factor for x in parameter.formula.groups})
-
-
-def _by_group(data: Sequences, coming: Sequences, steps: int) -> np.ndarray:
-    """The coming rows, sequence by sequence. They say whose they are if they have that column."""
-    if data.names is None or data.covariates is None or coming.covariates is None:
-        return np.arange(coming.n_steps)
-    for column in data.covariates.columns.intersection(coming.covariates.columns):
-        if data.covariates[column].iloc[data.ends].tolist() == data.names.tolist():
-            owners = data.names.get_indexer(coming.covariates[column])
-            if (owners < 0).any() or (np.bincount(owners) != steps).any():
-                raise ValueError(f"future_covariates must have {steps} rows for each {column!r}")
-            return owners.argsort(kind="stable")
-    return np.arange(coming.n_steps)
-
-
-def _tiled(future: Dataset, rows: np.ndarray, steps: int) -> Dataset:
-    """The coming steps, once for each simulated path."""
-    paths = copy.copy(future)
-    paths.data = Sequences(Raw(simulation.blank(len(rows))), np.arange(0, len(rows), steps))
-    paths.inputs = Inputs({name: x[rows] for name, x in future.inputs.steps.items()})
-    return paths
-
-
-def _mean(
-    paths: Dataset,
-    values: Arrays,
-    laws: np.ndarray,
-    drawn: np.ndarray,
-    states: np.ndarray,
-    history: np.ndarray | None,
-) -> np.ndarray:
-    """Weight each state's mean by its probability: exact, unless the mean depends on draws."""
-    structure, (n, steps, k) = paths.structure, laws.shape
-    weights = laws.reshape(n * steps, k)
-    inputs = Inputs({name: x[: n * steps] for name, x in paths.inputs.steps.items()})
-    if history is not None:
-        width = history.shape[1] // structure.lags
-        series = np.concatenate(
-            [
-                history.reshape(len(history), -1, width)[:, ::-1],
-                drawn.reshape(len(history), steps, width),
-            ],
-            axis=1,
-        )
-        lagged = [series[:, structure.lags - lag : -lag] for lag in range(1, structure.lags + 1)]
-        inputs = Inputs(
-            paths.inputs.steps | {LAGS: np.concatenate(lagged, axis=2).reshape(len(states), -1)}
-        )
-        weights = np.eye(k)[states].reshape(-1, n, steps, k)
-        weights[:, :, 0] = laws[:, 0]
-        weights = weights.reshape(-1, k)
-    try:
-        means = structure.emission.mean(structure.emission_arrays(values, inputs))
-    except NotImplementedError:  # PyMC knows no formula for this family.
-        return drawn.reshape(-1, n, steps, *drawn.shape[1:]).mean(0)
-    expected = np.einsum(
-        "tk,tk...->t...", weights, np.broadcast_to(means, (len(weights), *means.shape[1:]))
-    )
-    return expected.reshape(-1, n, steps, *expected.shape[1:]).mean(0)

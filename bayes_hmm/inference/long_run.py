@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from bayes_hmm.data import read
+from bayes_hmm.data.tables import as_frame
 from bayes_hmm.inference.simulation import blank
-from bayes_hmm.parameters.chains import Generator
+from bayes_hmm.parameters.chains import TRANSITION_ROWS, Generator
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.programs import Arrays
@@ -17,10 +18,12 @@ from bayes_hmm.structure import Structure
 def inputs_at(structure: Structure, covariates: Any) -> Inputs:
     """The transitions' inputs at each row of `covariates`; a typical group if none is named."""
     inputs, transition = Inputs(allow_new_groups=True), structure.transition
+    if covariates is not None and not isinstance(transition, Linear):
+        raise ValueError("covariates= was given, but the transitions do not depend on any")
     if isinstance(transition, Linear):
         if covariates is None:
             raise ValueError("The transitions depend on covariates, so pass covariates=")
-        frame = pd.DataFrame(covariates)
+        frame = as_frame(covariates, "covariates")
         for term in transition.formula.groups:
             if term.factor not in frame:
                 frame = frame.assign(**{term.factor: object()})
@@ -55,15 +58,19 @@ def with_new_groups(
     return extended
 
 
-def probabilities(
-    structure: Structure, values: Arrays, covariates: Any, gap: float | None
-) -> np.ndarray:
+def probabilities(structure: Structure, values: Arrays, covariates: Any, gap: Any) -> np.ndarray:
+    inputs = inputs_at(structure, covariates)
     if not isinstance(structure.transition, Generator):
         if gap is not None:
             raise ValueError("gap= is for transitions in continuous time")
-        return moves(structure, values, inputs_at(structure, covariates))
+        return moves(structure, values, inputs)
     if gap is None:
         raise ValueError("The transitions are in continuous time, so pass gap=, a length of time")
-    inputs = Inputs()
-    structure.transition.add_inputs(inputs, read(blank(2), 0, times=[0 * gap, gap]))
-    return structure.array(structure.transition, values, inputs)[-1]
+    gaps = pd.Index(gap if np.ndim(gap) else [gap])
+    if gaps.dtype.kind not in "iufm" or gaps.empty or not (gaps >= 0 * gaps).all():
+        raise ValueError(f"gap must be a length of time, zero or more, or a list of them: {gap!r}")
+    times = np.column_stack([0 * gaps, gaps]).ravel()
+    steps = read(blank(len(times)), 0, times=times, lengths=[2] * len(gaps))
+    structure.transition.add_inputs(inputs, steps)
+    rows = inputs.steps[TRANSITION_ROWS][1::2]
+    return structure.array(structure.transition, values, inputs)[rows if np.ndim(gap) else rows[0]]

@@ -37,7 +37,7 @@ class OnlineFilter:
         return None if self._log_filtered is None else np.exp(self._log_filtered)
 
     def update(
-        self, observation: Any, *, covariates: Any = None, time: Any = None
+        self, observation: Any, *, covariates: Any = None, time: Any = None, known_state: Any = None
     ) -> np.ndarray | None:
         """Take one observation and return `probabilities`. A bad one raises and changes nothing.
 
@@ -47,6 +47,7 @@ class OnlineFilter:
             None or NaN if it is missing; for a vector, a row, Series or dict.
         covariates : dict or Series, optional
         time : number or timestamp, optional
+        known_state : optional
 
         Returns
         -------
@@ -63,13 +64,22 @@ class OnlineFilter:
         elif np.ndim(observation):
             raise ValueError("update takes one observation; pass several to extend")
         row = None if covariates is None else pd.DataFrame([dict(covariates)])
-        self.extend(y, covariates=row, times=None if time is None else [time])
+        times, labels = (None if x is None else [x] for x in (time, known_state))
+        self.extend(y, covariates=row, times=times, known_states=labels)
         return self.probabilities
 
-    def extend(self, y: Any, *, covariates: Any = None, times: Any = None) -> np.ndarray:
+    def extend(
+        self, y: Any, *, covariates: Any = None, times: Any = None, known_states: Any = None
+    ) -> np.ndarray:
         """Take several observations and return the filtered probabilities after each."""
         structure = self._structure
-        data = read(y, structure.emission.ndim, covariates=covariates, times=times)
+        data = read(
+            y,
+            structure.emission.ndim,
+            covariates=covariates,
+            times=times,
+            known_states=known_states,
+        )
         if len(data.starts) > 1:
             raise ValueError("An online filter follows one sequence")
         arrived, data.skipped, data.index = data.n_steps, self.n_steps, None
@@ -81,6 +91,8 @@ class OnlineFilter:
             if data.covariates is not None:
                 data.covariates = pd.concat([recent.covariates, data.covariates], ignore_index=True)
             data.times = recent.followed_by(data)
+            if data.known_states is not None:
+                data.known_states = np.concatenate([[None] * recent.n_steps, data.known_states])
         data.skipped = self.n_steps + arrived - data.n_steps
         rows = np.empty((0, structure.k))
         if data.n_steps > structure.lags:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytensor.tensor as pt
-from scipy.special import ndtri
 
 from bayes_hmm import programs
 from bayes_hmm.core.semirings import SEMIRINGS
@@ -44,15 +43,3 @@ def leave_one_out(engine: Engine) -> np.ndarray:
         return [SEMIRINGS["log"].sum(s["held_out"] + s["emission"], 1)]
 
     return programs.run("leave_one_out", build, {}, arrays)[0]
-
-
-def predictive_cdf(engine: Engine) -> np.ndarray:
-    """``P(Y_t < y_t | every other y)``, plus half the probability of a tie; NaN for a gap."""
-    dataset, structure = engine.dataset, engine.structure
-    y, weights = np.asarray(dataset.per_step(), np.float64), np.exp(engine.rows("held_out")[1])
-    low, high = structure.emission.cdf(structure.emission_arrays(engine.values, dataset.inputs), y)
-    return np.where(np.isnan(y), np.nan, np.einsum("tk,tk...->t...", weights, (low + high) / 2))
-
-
-def normal_scores(cdf: np.ndarray) -> np.ndarray:
-    return ndtri(np.clip(cdf, 1e-16, 1 - 1e-16))

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.special import xlogy
 
 from bayes_hmm.core.ops import Form, WalkBack
-from bayes_hmm.data import Raw, Sequences
+from bayes_hmm.data import Sequences, read
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.engine import CACHED, gumbel
 from bayes_hmm.parameters.parameter import Inputs
 from bayes_hmm.parameters.regression import LAGS
 from bayes_hmm.programs import Arrays
-from bayes_hmm.structure import Structure
+from bayes_hmm.structure import Structure, located
 
 
 class Chain(NamedTuple):
@@ -128,16 +129,56 @@ def simulate(
     return draw_observations(dataset, values, states, rng, history), states
 
 
-def as_history(structure: Structure, raw: Raw | None) -> np.ndarray | None:
-    """The lag terms that follow these observations; zeros if there are none."""
-    if not structure.lags:
-        return None
-    if raw is None:
-        width = len(structure.emission.column_names()) if structure.emission.ndim else 1
-        return np.zeros((1, structure.lags * width))
-    recent = np.asarray(
-        structure.emission.numbers(raw._replace(values=raw.values[-structure.lags :])), float
+def with_gaps(y: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    return np.where(gaps.reshape(-1, *[1] * (y.ndim - 1)), np.nan, y)
+
+
+def decoded(structure: Structure, y: np.ndarray, states: np.ndarray) -> Any:
+    """Draws as users would pass them, and missing in a terminal state."""
+    observations = structure.emission.decode(y)
+    if not structure.mortal:
+        return observations
+    ended = structure.terminal[states]
+    if isinstance(observations, pd.DataFrame):
+        return observations.mask(np.broadcast_to(ended[:, None], observations.shape))
+    if observations.dtype.kind in "biuf":
+        return with_gaps(observations, ended)
+    return np.where(ended, np.array(None), observations)
+
+
+def replicate(dataset: Dataset, values: Arrays, rng: np.random.Generator) -> np.ndarray:
+    """New observations, as numbers. None is drawn in a terminal state or without covariates."""
+    y, states = simulate(dataset, values, rng)
+    return (
+        with_gaps(y, dataset.structure.terminal[states] | _undefined(dataset))
+        if has_holes(dataset)
+        else y
     )
-    if len(recent) < structure.lags or np.isnan(recent).any():
-        raise ValueError(f"The last {structure.lags} observations are needed, with none missing")
-    return recent[::-1].reshape(1, -1)
+
+
+def has_holes(dataset: Dataset) -> bool:
+    """Whether replicates may have gaps."""
+    return dataset.structure.mortal or bool(np.any(_undefined(dataset)))
+
+
+def _undefined(dataset: Dataset) -> np.ndarray:
+    filled = dataset.inputs.filled
+    return np.logical_or.reduce([filled[x] for x in dataset.structure.slots if x in filled])
+
+
+def as_history(structure: Structure, history: Any, n_sequences: int = 1) -> np.ndarray | None:
+    """The lag terms that follow these observations, for each sequence; zeros if there are none."""
+    family, lags = structure.emission, structure.lags
+    if history is None:
+        width = len(family.column_names()) if lags and family.ndim else 1
+        return np.zeros((n_sequences, lags * width)) if lags else None
+    if not lags:
+        raise ValueError("history= is for an autoregression, but this model has no lags")
+    data = read(history, family.ndim)
+    if len(data.starts) not in (1, n_sequences):
+        raise ValueError(f"history has {len(data.starts)} sequences, but {n_sequences} are sampled")
+    numbers = np.asarray(located(family.numbers, data), np.float64)
+    recent = numbers[(data.ends[:, None] - np.arange(lags)).clip(0)].reshape(len(data.starts), -1)
+    if data.lengths.min() < lags or np.isnan(recent).any():
+        raise ValueError(f"The last {lags} observations are needed in history, with none missing")
+    return np.broadcast_to(recent, (n_sequences, recent.shape[1]))

@@ -13,11 +13,12 @@ from pytensor.tensor import TensorVariable
 from bayes_hmm.core.compiler.linalg import solve
 from bayes_hmm.data import BadValue, Sequences
 from bayes_hmm.data.values import as_numbers
-from bayes_hmm.parameters.domains import Axis, NonNegative, Typical
+from bayes_hmm.parameters.domains import Axis, Intensity, Typical
 from bayes_hmm.parameters.entries import Entries
 from bayes_hmm.parameters.labelled import in_order
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.specs import Rates, is_prior
+from bayes_hmm.parameters.terminal import refuse_exits
 from bayes_hmm.programs import Arrays, Symbols
 
 GAPS, TRANSITION_ROWS = "transition:gaps", "transition:rows"
@@ -74,7 +75,9 @@ class Generator(Parameter):
 
     name, varies = "transition", True
 
-    def __init__(self, axes: tuple[Axis, ...], spec: Rates, data: Sequences | None) -> None:
+    def __init__(
+        self, axes: tuple[Axis, ...], spec: Rates, data: Sequences | None, terminal: np.ndarray
+    ) -> None:
         spec = replace(spec, rates=in_order(spec.rates, axes, "rates"))
         if data is not None and data.times is not None and data.times.dtype.kind not in "mM":
             spec = replace(spec, unit=None)
@@ -83,13 +86,14 @@ class Generator(Parameter):
         if given is not None and given.shape != (self.k, self.k):
             raise ValueError(f"rates has shape {given.shape}, but needs {(self.k, self.k)}")
         known = np.where(np.eye(self.k), 0.0, np.nan if given is None else given)
+        refuse_exits(known, terminal, axes[0], "rates")
+        known[terminal] = 0.0
         gaps = np.ones(1) if data is None else self.gaps(data)
         self.gap = float(gaps[gaps > 0].mean()) if (gaps > 0).any() else 1.0
-        domain = NonNegative()
-        domain.width = 2.0
-        self.variable = Entries(
-            "rates", axes, domain, known, prior, Typical(0.1 / self.gap, 1.0, 1.0)
-        )
+        # Lower and wider for more ways out, so that together they weigh about one exit.
+        exits = np.maximum(np.isnan(known).sum(1, keepdims=True), 1)
+        typical = Typical(0.1 / self.gap / exits**2, np.sqrt(3 + exits) / Intensity.width, 1.0)
+        self.variable = Entries("rates", axes, Intensity(), known, prior, typical)
         self.variables = [self.variable]
         self.key = ("rates",)
 

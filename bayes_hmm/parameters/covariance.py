@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm.core.compiler.linalg import eigenvalue_bounds, inverse_cholesky
+from bayes_hmm.parameters.domains import Scale
 from bayes_hmm.parameters.variables import Constrained, Variable
 from bayes_hmm.programs import Symbols, namespace
 
@@ -19,7 +20,10 @@ _LEAST_VARIANCE, _WORST_CONDITION = 1e-8, 1e13
 
 
 class Covariance(Variable):
-    """Matrices that are all known or all learned, under a Wishart prior by default.
+    """Matrices, each wholly known or wholly learned.
+
+    By default the standard deviations have the prior of any scale, and the correlations are
+    uniform. A Wishart's thin tail would overrule a rare state with a wide spread.
 
     Each is ``A B (A B)'``, where A is the anchor's Cholesky factor and B is lower triangular.
     """
@@ -31,12 +35,12 @@ class Covariance(Variable):
 
     def check(self, known: np.ndarray) -> None:
         super().check(known)
-        if self.free.any():
-            if not self.free.all():
-                raise ValueError(f"{self.name} must be wholly known or wholly learned")
-            return
         for index in np.ndindex(self.shape[:-2]):
             matrix = known[index]
+            if self.free[index].all():
+                continue
+            if self.free[index].any():
+                raise ValueError(f"{self.entry(index)} must be wholly known or wholly learned")
             with np.errstate(all="ignore"):
                 sd = np.sqrt(matrix.diagonal())
                 unit_free = matrix / np.outer(sd, sd)
@@ -57,13 +61,15 @@ class Covariance(Variable):
             "lower": np.flatnonzero(lower).astype(np.uint32),
             "factor": factor,
             "whitener": np.linalg.inv(factor),
-            "variance": np.broadcast_to(np.square(self.typical.sd), self.d).copy(),
+            "log_sd": np.broadcast_to(np.log(self.typical.sd), self.d).copy(),
+            "free": self.free,
+            "known": np.where(self.free, 0.0, self.known),
         }
 
     def constrain(self, theta: TensorVariable, c: Symbols) -> Constrained:
         entries = pt.concatenate([theta, np.zeros(1)])[c["slots"]]
         root = c["factor"] @ pt.switch(np.eye(self.d, dtype=bool), pt.exp(entries), entries)
-        value = root @ root.mT
+        value = pt.switch(c["free"], root @ root.mT, c["known"])
         log_jacobian = (entries * np.diag(np.arange(self.d + 1.0, 1, -1))).sum()
         return Constrained(value, self.log_prior(value, c), log_jacobian)
 
@@ -75,20 +81,31 @@ class Covariance(Variable):
     def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
         if self.prior is not None:
             return self.given_log_prior(value).sum()
-        # With d + 1 degrees of freedom the Wishart density has no determinant, only this trace.
-        return -(self.d + 1) / 2 * (value * np.eye(self.d) / c["variance"]).sum()
+        distance = pt.log((value * np.eye(self.d)).sum(-1)) / 2 - c["log_sd"]
+        # The second term is the Jacobian from the matrix to its log scales and correlations.
+        return (-0.5 * (distance / Scale.width) ** 2 - (self.d + 1) * distance).sum()
 
-    def distribution(self, c: Symbols) -> TensorVariable:
-        default = pm.Wishart.dist(
-            self.d + 1, scale_chol=pt.diag(pt.sqrt(c["variance"] / (self.d + 1)))
-        )
-        return self.resized_prior(default if self.prior is None else self.prior)
+    def draw(self, c: Symbols) -> TensorVariable:
+        if self.prior is not None:
+            return pt.switch(c["free"], self.resized_prior(self.prior), c["known"])
+        # Directions in one dimension more than the matrix has give uniform correlations.
+        rows = pm.Normal.dist(shape=(*self.shape[:-1], self.d + 1))
+        sd = pm.LogNormal.dist(c["log_sd"], Scale.width, shape=self.shape[:-1])
+        rows = rows * (sd / pt.sqrt((rows**2).sum(-1)))[..., None]
+        return pt.switch(c["free"], rows @ rows.mT, c["known"])
+
+    def distribution(self, c: Symbols) -> TensorVariable | None:
+        return self.resized_prior(self.prior) if self.prior is not None and self.all_free else None
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """Those in which the floor is measured."""
+        grain = np.broadcast_to(self.typical.grain, self.d)
+        return np.outer(grain, grain)
 
     @cached_property
     def rules(self) -> np.ndarray:
-        """The units in which the floor is measured."""
-        grain = np.broadcast_to(self.typical.grain, self.d)
-        return np.outer(grain, grain)
+        return np.stack(np.broadcast_arrays(self.units, self.free))
 
     @staticmethod
     def _floor(spectrum: np.ndarray) -> np.ndarray:
@@ -96,9 +113,9 @@ class Covariance(Variable):
 
     def _regularised(self, value: np.ndarray) -> np.ndarray:
         """The most likely matrix above the floor. The floor is fixed, so EM still never falls."""
-        spectrum, vectors = np.linalg.eigh(value / self.rules)
+        spectrum, vectors = np.linalg.eigh(value / self.units)
         lift = np.maximum(self._floor(spectrum) - spectrum, 0.0)
-        lifted = value + self.rules * ((vectors * lift[..., None, :]) @ vectors.mT)
+        lifted = value + self.units * ((vectors * lift[..., None, :]) @ vectors.mT)
         return (lifted + lifted.mT) / 2
 
     def estimate(self, top: Any, bottom: Any, current: Any, then: Callable, rules: Any) -> Any:
@@ -106,8 +123,8 @@ class Covariance(Variable):
         if top.ndim > len(self.shape):
             top, bottom = top.sum(0), bottom.sum(0)
         value = top / xp.maximum(1e-300, bottom)
-        value = self._regularised(value) if xp is np else self._unless_near_floor(value, rules)
-        return xp.where(bottom > 1e-300, value, current)
+        value = self._regularised(value) if xp is np else self._unless_near_floor(value, rules[0])
+        return xp.where((bottom > 1e-300) & (rules[1] > 0), value, current)
 
     def _unless_near_floor(self, value: TensorVariable, units: TensorVariable) -> TensorVariable:
         """A kernel cannot find eigenvalues, but can bound them."""
@@ -128,5 +145,5 @@ class Covariance(Variable):
         return -reach, reach
 
     def collapsed(self, value: np.ndarray) -> np.ndarray:
-        spectrum = np.linalg.eigvalsh(value / self.rules)
+        spectrum = np.linalg.eigvalsh(value / self.units)
         return self.free & (spectrum[..., :1] <= 4 * self._floor(spectrum))[..., None]

@@ -35,6 +35,10 @@ class Domain:
     def default_guess(self, mean: Any, sd: Any) -> Any:
         return 0.0
 
+    def placeholder(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Any valid value, for a state that emits nothing."""
+        return np.full(shape, self.default_guess(0.0, 1.0))
+
     def unit(self, sd: Any) -> Any:
         """A typical distance on the link scale."""
         return 1.0
@@ -125,6 +129,16 @@ class NonNegative(Positive):
         return np.isfinite(x) & (x >= 0)
 
 
+class Intensity(NonNegative):
+    """How often something happens. Its `Typical.sd` is a factor on the width of its prior.
+
+    Few events inform a low one, so its prior must be wide enough to reach it.
+    """
+
+    def unit(self, sd: Any) -> Any:
+        return sd
+
+
 class Scale(Positive):
     """A spread in the data's units. Estimates are held above a floor, relative to the data."""
 
@@ -189,11 +203,17 @@ class Probabilities(Probability):
 
     n_axes = 1
 
+    def placeholder(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.full(shape, 1 / shape[-1])
+
 
 class CovarianceMatrix(Domain):
     """A symmetric, positive definite matrix in the last two axes."""
 
     n_axes = 2
+
+    def placeholder(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.broadcast_to(np.eye(shape[-1]), shape)
 
 
 class Axis(NamedTuple):

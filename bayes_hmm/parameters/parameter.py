@@ -8,11 +8,11 @@ from pytensor.tensor import TensorVariable
 
 from bayes_hmm.data import Sequences
 from bayes_hmm.parameters.covariance import Covariance
-from bayes_hmm.parameters.domains import Angle, Axis, Domain, Typical
+from bayes_hmm.parameters.domains import Angle, Axis, Count, Domain, Typical
 from bayes_hmm.parameters.entries import Entries
 from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.specs import Shared, is_prior
-from bayes_hmm.parameters.variables import Variable
+from bayes_hmm.parameters.variables import Variable, blanked
 from bayes_hmm.programs import Arrays, Key, Symbols
 
 
@@ -67,15 +67,16 @@ class Plain(Parameter):
         domain: Domain,
         spec: Any,
         typical: Typical | None = None,
+        silent: np.ndarray | None = None,
         **options: Any,
     ) -> None:
         self.name, self.shape = name, tuple(axis.size for axis in axes)
-        self.shared = isinstance(spec, Shared)
+        self.shared, self.silent = isinstance(spec, Shared), silent
         if self.shared:
-            axes, spec = axes[1:], spec.prior
+            axes, spec, silent = axes[1:], spec.prior, None
         known, prior = (None, spec) if is_prior(spec) else (spec, None)
         kind = (Entries, Simplex, Covariance)[domain.n_axes]
-        self.variable = kind(name, axes, domain, known, prior, typical, **options)
+        self.variable = kind(name, axes, domain, known, prior, typical, silent=silent, **options)
         self.variables = [self.variable]
         self.key = (name, self.shared)
 
@@ -94,4 +95,5 @@ class Plain(Parameter):
         x = self.array(values)
         if isinstance(self.variable.domain, Angle):
             x = np.where(self.variable.free, Angle.wrapped(x), x)
-        return x
+        is_setting = isinstance(self.variable.domain, Count)  # Its family refuses NaN.
+        return x if is_setting else blanked(x, self.silent, x.ndim)

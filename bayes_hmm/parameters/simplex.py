@@ -16,6 +16,8 @@ from bayes_hmm.programs import Symbols, namespace
 
 ROUNDING = 1e-4  # Rows that sum to within this of 1 are renormalised.
 _SPARSEST = 1e-10  # Below concentration 1 the density has no mode; it is capped here.
+_LEAST = 1e-290  # A learned probability never rounds to zero, which would rule data out.
+_PRIOR_WEIGHT = 4.0  # The most observations that a row's default prior is worth.
 
 
 class Simplex(Variable):
@@ -23,11 +25,14 @@ class Simplex(Variable):
 
     The learned entries of a row share what the known ones leave. They are unconstrained as log
     ratios to the largest, which makes them nearly independent in the posterior.
+
+    The default prior of `moves` weighs one stay and one exit, and that of other rows four
+    observations at most. Point estimates heed only a prior that was given, and `sticky`.
     """
 
-    def __init__(self, *args: Any, sticky: float = 0.0, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, moves: bool = False, sticky: float = 0.0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.concentration = np.ones(self.shape)
+        self.concentration, given = np.ones(self.shape), self.prior is not None
         self.penalised |= sticky > 0
         if self.prior is not None and isinstance(self.prior.owner.op, pm.Dirichlet):
             (a,) = self.prior.owner.op.dist_params(self.prior.owner)
@@ -39,10 +44,24 @@ class Simplex(Variable):
             self.known[self.concentration == 0] = 0.0
         elif self.prior is not None and self.prior.owner.op.ndim_supp != 1:
             raise ValueError(f"The prior of {self.name} must be over whole rows, as a Dirichlet is")
-        if sticky:
-            self.concentration = self.concentration + sticky * np.eye(self.shape[-1])
+        elif self.prior is not None and not self.all_free:
+            raise ValueError(f"With terminal states, the prior of {self.name} must be a Dirichlet")
         self._settle_known_entries()
+        stay = np.eye(self.shape[-1], dtype=bool) if moves and len(self.shape) == 2 else False
+        self.imagined = self.concentration - 1 + sticky * stay  # The counts that a mode adds.
+        if not given:
+            self.concentration = self._default_concentration(stay)
+        self.concentration = self.concentration + sticky * stay
         self.size = int(self.free.sum() - self.free.any(-1).sum())
+
+    def _default_concentration(self, stay: Any) -> np.ndarray:
+        weight = np.where((self.free & stay).any(-1, keepdims=True), 1.0, _PRIOR_WEIGHT)
+        sharing = np.maximum((self.free & ~np.array(stay)).sum(-1, keepdims=True), 1)
+        return np.where(stay, 1.0, np.minimum(weight / sharing, 1.0)) * np.ones(self.shape)
+
+    @property
+    def heeds_sticky(self) -> bool:
+        return self.prior is None and bool(self.free.diagonal().any())
 
     def _settle_known_entries(self) -> None:
         self.free = free = np.isnan(self.known)
@@ -74,8 +93,6 @@ class Simplex(Variable):
         moving = self.free & (np.arange(self.shape[-1]) != reference)
         slots = np.full(self.shape, self.size, np.uint32)
         slots[moving] = np.arange(self.size)
-        a = np.where(self.free, self.concentration, 0.0)
-        rows = self.free.any(-1)
         return {
             "known": np.where(self.free, 0.0, self.known),
             "free": self.free,
@@ -83,22 +100,40 @@ class Simplex(Variable):
             "slots": slots,
             "moving": np.flatnonzero(moving).astype(np.uint32),
             "reference": np.arange(self.shape[-1]) == reference,
-            "concentration": np.where(self.free, a, 1.0),
-            "normaliser": np.array(gammaln(a.sum(-1)[rows]).sum() - gammaln(a[self.free]).sum()),
-        }
+            "concentration": np.where(self.free, self.concentration, 1.0),
+            "normaliser": _normaliser(self.concentration, self.free),
+        } | (self._for_the_mode if self.penalised else {})
+
+    @cached_property
+    def _for_the_mode(self) -> dict[str, np.ndarray]:
+        imagined = np.where(self.free, self.imagined, 0.0)
+        return {"imagined": imagined, "mode normaliser": _normaliser(imagined + 1, self.free)}
+
+    def knee(self, anchor: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The log ratio below which each sparse entry expects less than one count."""
+        total = counts.sum(0) if counts.ndim > len(self.shape) else counts
+        largest = (anchor * self.free).max(-1, keepdims=True) * total.sum(-1, keepdims=True)
+        knee = np.where(self.concentration < 1, -np.log1p(largest), -1e100)
+        return knee.ravel()[self.constants(anchor)["moving"]]
 
     def constrain(self, theta: TensorVariable, c: Symbols) -> Constrained:
+        stretch = 0.0
+        if "knee" in c:
+            # An entry with no counts has a tail as long as 1 / concentration, and then a cliff.
+            # No step size suits both, but the cube root of an exponential is nearly normal.
+            below = pt.maximum(c["knee"] - theta, 0.0)
+            theta, stretch = theta - below**3 / 3, pt.log1p(below**2).sum()
         logits = pt.concatenate([theta, np.zeros(1)])[c["slots"]]
         logits = pt.switch(c["free"] | c["reference"], logits, -np.inf)
         logits = logits - disconnected_grad(logits.max(-1, keepdims=True))
         weights = pt.exp(logits)
         total = weights.sum(-1, keepdims=True)
         log_share = pt.switch(c["free"], logits - pt.log(total), 0.0)
-        value = pt.switch(c["free"], weights * (c["left"] / total), c["known"])
+        value = pt.switch(c["free"], pt.maximum(_LEAST, weights * (c["left"] / total)), c["known"])
         log_prior = (
             self._dirichlet(log_share, c) if self.prior is None else self.log_prior(value, c)
         )
-        return Constrained(value, log_prior, log_share.sum())
+        return Constrained(value, log_prior, log_share.sum() + stretch)
 
     def _dirichlet(self, log_share: TensorVariable, c: Symbols) -> TensorVariable:
         """In logs throughout: PyMC's density needs the shares, which can round to zero."""
@@ -106,7 +141,13 @@ class Simplex(Variable):
 
     def unconstrain(self, value: TensorVariable, c: Symbols) -> TensorVariable:
         reference = (value * c["reference"]).sum(-1, keepdims=True)
-        return pt.log(pt.maximum(value / reference, 1e-13)).reshape([self.free.size])[c["moving"]]
+        least = _LEAST if "knee" in c else 1e-13
+        theta = pt.log(pt.maximum(value / reference, least)).reshape([self.free.size])[c["moving"]]
+        if "knee" not in c:
+            return theta
+        depth = 1.5 * pt.maximum(c["knee"] - theta, 0.0)
+        root = (depth + pt.sqrt(depth**2 + 1)) ** (1 / 3)  # Cardano's formula.
+        return theta + (root - 1 / root) ** 3 / 3
 
     def log_prior(self, value: TensorVariable, c: Symbols) -> TensorVariable:
         if self.prior is not None:
@@ -116,13 +157,13 @@ class Simplex(Variable):
 
     def penalty(self, value: TensorVariable, c: Symbols) -> TensorVariable:
         """The density whose mode `estimate` finds."""
-        return self.log_prior(
-            pt.switch(c["concentration"] < 1, pt.maximum(value, _SPARSEST), value), c
-        )
+        c = c | {"concentration": c["imagined"] + 1, "normaliser": c["mode normaliser"]}
+        return self.log_prior(pt.switch(c["imagined"] < 0, pt.maximum(value, _SPARSEST), value), c)
 
     def draw(self, c: Symbols) -> TensorVariable:
-        weights = pt.switch(c["free"], pm.Gamma.dist(c["concentration"], 1.0), 0.0)
-        total = pt.maximum(weights.sum(-1, keepdims=True), 1e-300)
+        weights = pt.maximum(pm.Gamma.dist(c["concentration"], 1.0), _LEAST)
+        weights = pt.switch(c["free"], weights, 0.0)
+        total = pt.maximum(weights.sum(-1, keepdims=True), _LEAST)
         return pt.switch(c["free"], c["left"] * weights / total, c["known"])
 
     def distribution(self, c: Symbols) -> TensorVariable | None:
@@ -134,7 +175,7 @@ class Simplex(Variable):
     def rules(self) -> np.ndarray:
         if self.all_free and not self.penalised:
             return np.empty(0)
-        return np.stack([self.concentration - 1, self.free * self._left])
+        return np.stack([self.imagined, self.free * self._left])
 
     def estimate(
         self,
@@ -162,3 +203,8 @@ class Simplex(Variable):
         weights = (guess + 1e-3 / self.shape[-1]) * self.free
         total = np.maximum(weights.sum(-1, keepdims=True), 1e-300)
         return np.where(self.free, self._left * weights / total, self.known)
+
+
+def _normaliser(concentration: np.ndarray, free: np.ndarray) -> np.ndarray:
+    totals = (concentration * free).sum(-1)[free.any(-1)]
+    return np.array(gammaln(totals).sum() - gammaln(concentration[free]).sum())

@@ -1,6 +1,6 @@
 """Several variables' learned entries as one unconstrained vector."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from bayes_hmm import programs
+from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.variables import Constrained, Variable
 from bayes_hmm.programs import Arrays, Symbols
 
@@ -15,9 +16,14 @@ THETA = "theta:"
 
 
 class Space:
-    """The coordinates in which optimisers and samplers move, centred on `anchor`."""
+    """The coordinates in which optimisers and samplers move, centred on `anchor`.
 
-    def __init__(self, variables: Sequence[Variable], anchor: Arrays) -> None:
+    A sampler also needs the expected `counts` behind rows of probabilities.
+    """
+
+    def __init__(
+        self, variables: Sequence[Variable], anchor: Arrays, counts: Arrays | None = None
+    ) -> None:
         self.variables, self.anchor = variables, anchor
         self.key = tuple(v.key for v in variables)
         self.size = sum(v.size for v in variables)
@@ -26,6 +32,14 @@ class Space:
             for v in variables
             for name, x in v.constants(anchor[v.name]).items()
         }
+        for v in variables:
+            if (
+                counts
+                and v.name in counts
+                and isinstance(v, Simplex)
+                and (v.concentration[v.free] < 1).any()
+            ):
+                self.constants[f"{v.name}:knee"] = v.knee(anchor[v.name], counts[v.name])
 
     def __getstate__(self) -> dict:
         """A compiled program holds addresses, which mean nothing in another process."""
@@ -79,6 +93,16 @@ class Space:
         return float(
             programs.run(("penalty", self.key), lambda s: [self.penalty(s)], arrays, {})[0]
         )
+
+    def log_priors(self, draws: Iterable[Arrays]) -> np.ndarray:
+        """``(draws, variables)``."""
+
+        def build(s: Symbols) -> list[TensorVariable]:
+            return [v.log_prior(s[v.name], v.own(s)) for v in self.variables]
+
+        arrays = {v.name: self.anchor[v.name] for v in self.variables} | self.constants
+        program = programs.program(("priors", self.key), build, arrays, {})
+        return np.array([program({**arrays, **values}) for values in draws])
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = zip(*(v.bounds(self.anchor[v.name]) for v in self.variables), strict=True)

@@ -21,6 +21,13 @@ _VARYING_TRIALS = ". If it varies by row, use bh.Multinomial on the successes an
 FLOOR = 1e-6  # The smallest scale, relative to the data's.
 
 
+def blanked(values: np.ndarray, silent: np.ndarray | None, ndim: int) -> np.ndarray:
+    """NaN for the `silent` states, which lie along the first of the last `ndim` axes."""
+    if silent is None:
+        return values
+    return np.where(silent.reshape(-1, *[1] * (ndim - 1)), np.nan, values)
+
+
 class Constrained(NamedTuple):
     value: TensorVariable
     log_prior: TensorVariable
@@ -31,7 +38,8 @@ class Variable:
     """An array of which some entries are known and the others learned.
 
     Constants reach the graphs as inputs, named ``"<variable>:<constant>"``, so that new data
-    never compiles anything.
+    never compiles anything. `pinned` numbers override `known` ones. The `silent` states emit
+    nothing, so their entries are placeholders.
     """
 
     size: int  # The number of free parameters.
@@ -44,10 +52,20 @@ class Variable:
         known: np.ndarray | None = None,
         prior: Any = None,
         typical: Typical | None = None,
+        *,
+        pinned: np.ndarray | None = None,
+        silent: np.ndarray | None = None,
     ) -> None:
         self.name, self.axes, self.domain, self.prior = name, axes, domain, prior
         self.shape = tuple(axis.size for axis in axes)
         self.known = np.full(self.shape, np.nan) if known is None else self._fitted_to_shape(known)
+        if pinned is not None:
+            self.known = np.where(np.isnan(pinned), self.known, pinned)
+        self.silent = silent
+        if silent is not None:
+            # A copy of another state is valid also where parameters constrain each other.
+            other = self.known[silent.argmin()]
+            self.known[silent] = domain.placeholder(other.shape) if np.isnan(other).any() else other
         self.free = np.isnan(self.known)
         self.penalised = prior is not None  # Whether point estimates heed a prior.
         self.typical = typical or Typical(domain.default_guess(0.0, 1.0), 1.0, 1.0)
@@ -76,6 +94,10 @@ class Variable:
             return known.copy()
         self._check_shape(known.shape)
         return np.array(np.broadcast_to(known, self.shape), order="C")
+
+    def shown(self, values: np.ndarray) -> np.ndarray:
+        """The values, or draws of them, with NaN for the placeholders."""
+        return blanked(values, self.silent, len(self.shape))
 
     def entry(self, index: Any) -> str:
         return f"{self.name}[{', '.join(map(str, index))}]" if len(index) else self.name

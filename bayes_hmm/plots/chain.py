@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from bayes_hmm.bayes import Posterior
+from bayes_hmm.data.tables import as_frame
 from bayes_hmm.plots.style import Model, axes, colours, legend, literal, state_names
 
 _MOST_LABELLED = 8
@@ -109,7 +110,9 @@ def covariate_effect(
     if formula is None or covariate not in formula.columns:
         raise ValueError(f"The transitions do not depend on {covariate!r}")
     groups = {term.factor for term in formula.groups} - {covariate}
-    frame = pd.DataFrame(covariates)[[name for name in formula.columns if name not in groups]]
+    frame = as_frame(covariates, "covariates")[
+        [name for name in formula.columns if name not in groups]
+    ]
     continuous = {name for name, x in frame.items() if x.dtype.kind in "iuf" and x.nunique() > 10}
     column = frame[covariate].dropna()
     grid = (

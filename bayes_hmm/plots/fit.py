@@ -6,8 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
-from bayes_hmm.inference import scores
+from bayes_hmm.arguments import generator
 from bayes_hmm.inference.engine import Engine
+from bayes_hmm.inference.residuals import pseudo_residuals
 from bayes_hmm.plots.style import GREY, Model, View, axes, colours, legend, state_names
 from bayes_hmm.training import FitResult
 
@@ -23,7 +24,7 @@ def emissions(
     ax: Axes | None = None,
     **data: Any,
 ) -> Axes:
-    """Plot each state's distribution, weighted by its share of the steps, over a histogram.
+    """Plot each state's distribution, weighted by its share of the observations, over a histogram.
 
     With covariates, each state's distribution is averaged over the steps that it holds. The
     parameters are those of `states`.
@@ -41,18 +42,17 @@ def emissions(
         at = fine = np.linspace(edges[0], edges[-1], 201)
     ax.hist(seen, edges.tolist(), density=True, color="#dddddd", edgecolor="white", linewidth=0.3)
 
-    weights = view.smoothed()
+    observed = np.flatnonzero(~np.isnan(view.y))
+    weights = view.smoothed()[observed]
     # A few steps stand for all of them when parameters vary; otherwise one does.
     count = min(len(weights), 100) if view.dataset.structure.varies else 1
     steps = np.linspace(0, len(weights), count, endpoint=False).astype(int)
     shares = (weights[steps] + 1e-9) / (weights[steps] + 1e-9).sum(0) * weights.mean(0)
+    rows = np.repeat(observed[steps], len(at))
 
     def masses(engine: Engine) -> np.ndarray:
         p = engine.structure.emission_arrays(engine.values, engine.dataset.inputs)
-        p = {
-            name: x if len(x) != len(weights) else x[np.repeat(steps, len(at))]
-            for name, x in p.items()
-        }
+        p = {name: x if len(x) != len(view.y) else x[rows] for name, x in p.items()}
         grid = np.tile(np.clip(at, low if discrete else None, high), count)
         if view.column is not None:
             typical = np.nan_to_num(np.nanmax(view.dataset.per_step(), axis=0))
@@ -67,31 +67,35 @@ def emissions(
         if discrete
         else {}
     )
-    lines = [
-        ax.plot(centres, x, color=colour, **style)[0]
-        for x, colour in zip(density.T, colours(model.n_states), strict=True)
-    ]
+    shown, palette = np.flatnonzero(~view.dataset.structure.terminal), colours(model.n_states)
+    lines = [ax.plot(centres, density[:, i], color=palette[i], **style)[0] for i in shown]
     lines += ax.plot(
         centres,
         density.sum(1),
         color="black",
         **{"linewidth": 0.8, "linestyle": "--", **style, "markersize": 2},
     )
-    legend(ax, lines, [*state_names(model), "all"])
+    legend(ax, lines, [*(state_names(model)[i] for i in shown), "all"])
     view.name_symbols(ax.xaxis)
     ax.set(xlabel=view.label, ylabel="density")
     return ax
 
 
 def residuals(
-    model: Model, y: Any = None, *, column: Any = None, ax: Axes | None = None, **data: Any
+    model: Model,
+    y: Any = None,
+    *,
+    column: Any = None,
+    random_seed: Any = None,
+    ax: Axes | None = None,
+    **data: Any,
 ) -> Axes:
     """Plot the sorted pseudo-residuals against normal quantiles. A good fit follows the line.
 
-    The parameters are those of `states`.
+    The parameters are those of `states`, and `random_seed` for discrete observations.
     """
     view, ax = View(model, y, data, column, most=50), axes(ax, (4.5, 4.5))
-    values = scores.normal_scores(view.chosen(view.mean(scores.predictive_cdf)))
+    values = view.chosen(pseudo_residuals(view.dataset, view.mean, generator(random_seed)))
     order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
     expected = ndtri((np.arange(len(order)) + 0.5) / len(order))
     # Thinned evenly along the axis, which keeps every point of the tails.

@@ -81,6 +81,8 @@ class View:
             self.column = 0 if column is None else names.index(column)
             self.y, self.label = self.y[:, self.column], literal(names[self.column])
             self.part = getattr(self.family, "parts", {}).get(names[self.column], self.family)
+        elif column is not None and column not in (index or ()):
+            raise ValueError(f"column={column!r} is for observations with several columns")
         elif index:
             self.label = literal(index[0])
         self.symbols = getattr(self.part, "symbols", None)

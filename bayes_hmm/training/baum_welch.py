@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from bayes_hmm.arguments import check_count
+from bayes_hmm.arguments import check_amount, check_count, generator
 from bayes_hmm.data import read
 from bayes_hmm.emissions import Family
 from bayes_hmm.emissions.family import check_family
@@ -18,11 +19,12 @@ from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.specs import Rates, Regression, Shared
 from bayes_hmm.structure import Structure
+from bayes_hmm.training.order import usual_order
 from bayes_hmm.training.result import FitResult, warn_about, warn_if_identical
 from bayes_hmm.training.run import LIMIT, Run, advance
 from bayes_hmm.training.search import default_starts, degenerate, progress, search
 from bayes_hmm.training.steps import Trainer, Values
-from bayes_hmm.training.symmetry import exchangeable, renumbered, sorted_within
+from bayes_hmm.training.symmetry import exchangeable, renumbered
 
 _CELLS_PER_TICK = 10_000_000
 
@@ -36,6 +38,7 @@ def baum_welch(
     initial: Any = None,
     transition: Any = None,
     states: Sequence | None = None,
+    terminal: Sequence | None = None,
     sticky: float = 0.0,
     start: HMM | None = None,
     n_starts: int | None = None,
@@ -61,6 +64,8 @@ def baum_welch(
         With a prior on anything, the result is the posterior mode.
     states : sequence, optional
         Names for the states.
+    terminal : list of states, optional
+        Those that are never left, emit nothing, and occur only where `known_states` says so.
     sticky : float
         A prior: this many extra self-transitions for each state.
     start : HMM, optional
@@ -88,19 +93,20 @@ def baum_welch(
             raise ValueError("Give start= or n_starts=, not both")
         emission, initial, transition = _like(start, emission, initial, transition)
         n_states, states = n_states or start.n_states, start.states if states is None else states
+        if terminal is None and start.terminal:
+            names = range(start.n_states) if states is None else states
+            terminal = list(compress(names, start._structure.terminal))
     check_count("max_iterations", max_iterations, 0)
     if n_starts is not None:
         check_count("n_starts", n_starts)
-    if not tolerance >= 0:
-        raise ValueError(f"tolerance must not be negative, but is {tolerance}")
-    dataset = training_data(
-        y, emission, initial, transition, data, n_states=n_states, states=states, sticky=sticky
-    )
+    check_amount("tolerance", tolerance)
+    rng = generator(random_seed)
+    chain = {"n_states": n_states, "states": states, "terminal": terminal, "sticky": sticky}
+    dataset = training_data(y, emission, initial, transition, data, **chain)
     structure, trainer = dataset.structure, Trainer(dataset, backend)
     refuse_group_terms(structure)
 
     if start is None:
-        rng = np.random.default_rng(random_seed)
         runs = best_runs(trainer, n_starts, rng, max_iterations, tolerance, progressbar)
     else:
         runs = [_climb_from(trainer, start, max_iterations, tolerance, progressbar)]
@@ -109,7 +115,7 @@ def baum_welch(
     warn_if_identical(structure, best.values)
     rows = [_described(trainer, run) for run in runs]
     return FitResult(
-        HMM(*structure.export(best.values), structure.states.names),
+        HMM._of(structure, best.values),
         best.log_likelihood,
         np.array(best.history),
         best.reason or LIMIT,
@@ -132,19 +138,48 @@ def refuse_group_terms(structure: Structure) -> None:
 
 
 def training_data(
-    y: Any, emission: Any, initial: Any, transition: Any, data: dict, **options: Any
+    y: Any,
+    emission: Any,
+    initial: Any,
+    transition: Any,
+    data: dict,
+    *,
+    keep: bool = False,
+    **options: Any,
 ) -> Dataset:
+    """With `keep`, the result outlives the call, so it shares no memory with the caller."""
     if emission is None:
         raise TypeError("Give an emission family, such as bh.Normal()")
     check_family(emission, "The emission")
     sequences = read(y, emission.ndim, **data)
+    sequences = sequences.copy() if keep else sequences
     structure = Structure(emission, initial, transition, data=sequences, **options)
     dataset = Dataset(structure, structure.modelled, encoded=structure.encoded)
     structure.forget_data()
     dataset.given = sequences
     if not dataset.n_observed:
         raise ValueError("Every observation is missing, so there is nothing to learn from")
+    _refuse_undeclared_terminal(dataset)
     return dataset
+
+
+def _refuse_undeclared_terminal(dataset: Dataset) -> None:
+    """Such a state would learn an emission from steps that are not in it, and so claim them."""
+    structure = dataset.structure
+    if dataset.data.known_states is None:
+        return
+    codes, states = structure.state_codes(dataset.data), np.arange(structure.k)
+    never_left = ~(structure.possible_moves & (states != states[:, None])).any(1)
+    never_seen = np.isin(states, codes) & ~np.isin(states, codes[dataset.observed_steps()])
+    if (suspect := never_left & never_seen & ~structure.terminal).any():
+        names = list(compress(structure.states.listed(), suspect))
+        terminal = [*(structure.terminal_states or ()), *names]
+        raise ValueError(
+            f"State {names[0]!r} is never left, and known_states gives it only where nothing is "
+            "observed, so measured steps would be put in it too. If it emits nothing and is "
+            f"always recognised, as death is, pass terminal={terminal}. "
+            "Otherwise label a step at which it is observed"
+        )
 
 
 def best_runs(
@@ -161,7 +196,8 @@ def best_runs(
             trainer, n_starts or default_starts(trainer), rng, max_iterations, tolerance, tick
         )
     best = _checked(trainer, runs[0])
-    order = sorted_within(exchangeable(trainer.dataset, best.values), best.level)
+    classes = exchangeable(trainer.dataset, best.values)
+    order = usual_order(trainer.dataset, [best.values], classes, trainer.backend)
     best.values, best.visits = renumbered(trainer.structure, best.values, order), best.visits[order]
     return runs
 

@@ -1,5 +1,6 @@
 """What Baum-Welch returns, and what it warns of."""
 
+import contextlib
 import os
 import warnings
 from dataclasses import dataclass, field
@@ -16,7 +17,8 @@ from bayes_hmm.training.search import degenerate
 from bayes_hmm.training.steps import Trainer, Values
 from bayes_hmm.training.symmetry import state_axes
 
-_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+# The fits are wrapped by a context manager. A prefix must be shorter than the file's name.
+_INNER = f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__.removesuffix("py")
 
 
 class FitWarning(UserWarning):
@@ -76,13 +78,13 @@ class FitResult:
 
 def warn(message: str) -> None:
     """Point at the caller's line, not the package's."""
-    warnings.warn(message, FitWarning, skip_file_prefixes=(_PACKAGE,))
+    warnings.warn(message, FitWarning, skip_file_prefixes=_INNER)
 
 
 def warn_about(trainer: Trainer, run: Run) -> None:
     """Report what the data leaves uninformed or degenerate."""
     structure, data = trainer.structure, trainer.dataset.data
-    if (empty := run.visits < 1e-3).any():
+    if (empty := (run.visits < 1e-3) & ~structure.terminal).any():
         warn(
             f"No observation belongs to {_listed(structure, empty)}, so the data does not inform "
             "its parameters. Try fewer states."
@@ -105,11 +107,14 @@ def warn_about(trainer: Trainer, run: Run) -> None:
 
 
 def warn_if_identical(structure: Structure, values: Values) -> None:
+    """Of states that learned the same emission. Known ones may be equal on purpose."""
     own = [v for x in structure.parameters.values() for v in x.variables if state_axes(v) == [0]]
     if not any(v.size for v in own):
         return
     rows = np.column_stack([values[v.name].reshape(structure.k, -1) for v in own])
+    learned = np.column_stack([v.free.reshape(structure.k, -1) for v in own]).any(1)
     order = np.lexsort(rows.T[:64])  # Equal rows become neighbours.
+    order = order[learned[order]]
     same = np.isclose(rows[order[1:]], rows[order[:-1]], rtol=1e-12, atol=0).all(1)
     for i in np.flatnonzero(same)[:1]:
         pair = np.isin(np.arange(structure.k), order[i : i + 2])

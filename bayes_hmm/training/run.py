@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bayes_hmm.data.values import has_gaps
 from bayes_hmm.emissions.sums import totals, weighted_sum
 from bayes_hmm.inference.dataset import Dataset
-from bayes_hmm.training.steps import Counts, Trainer, Values
+from bayes_hmm.training.steps import Trainer, Values
 
 CONVERGED, LIMIT, FELL, DROPPED = "converged", "iteration limit", "objective fell", "dropped early"
 # EM gains fast at first and then crawls. A numerical M-step costs as much as several
@@ -27,9 +26,8 @@ class Run:
     kind: str = "given"
     history: list[float] = field(default_factory=list)
     log_likelihood: float = -np.inf
-    # The expected number of observations in each state, and their mean in the first column.
+    # The expected number of observations in each state.
     visits: np.ndarray = field(default_factory=lambda: np.empty(0))
-    level: np.ndarray = field(default_factory=lambda: np.empty(0))
     reason: str | None = None  # Why it stopped for good.
     em_iterations: int = 0
     patience: int = 3  # Small gains in a row that end the next quasi-Newton search.
@@ -96,16 +94,11 @@ def advance(
         slow = objective - before < max(least, 1e-4)
         if polish and objective - before < least:
             run.reason = CONVERGED
-    run.visits, run.level = occupancy(trainer.dataset, counts)
+    run.visits = visits(trainer.dataset, counts[2])
     return run
 
 
-def occupancy(dataset: Dataset, counts: Counts) -> tuple[np.ndarray, np.ndarray]:
-    y, weights = dataset.y, counts[2]
-    first = np.asarray(y if y.ndim == 1 else y[:, 0], np.float64)
-    visits = totals(weights)
-    if not has_gaps(first):
-        return visits, weighted_sum(first, weights) / np.maximum(visits, 1e-300)
-    seen = ~np.isnan(first)
-    sums, counted = (weighted_sum(x, weights) for x in (np.where(seen, first, 0.0), seen * 1.0))
-    return visits, sums / np.maximum(counted, 1e-300)
+def visits(dataset: Dataset, weights: np.ndarray) -> np.ndarray:
+    """How many observations each state holds, given its weight at each row of ``dataset.y``."""
+    seen = dataset.observed
+    return totals(weights) if seen.all() else weighted_sum(seen * 1.0, weights)

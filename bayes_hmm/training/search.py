@@ -25,7 +25,7 @@ type Tick = Callable[[int, int], None]
 def default_starts(trainer: Trainer) -> int:
     """More where they are cheap: small data also has more local optima."""
     k = trainer.structure.k
-    if k == 1 and "weights" not in trainer.structure.slots:
+    if k == 1 and not trainer.structure.mixed:
         return 1
     cost = trainer.dataset.n_steps * k * max(1, k / 16)
     if cost < 3e3:
@@ -45,8 +45,10 @@ def search(
     starts = Starts(trainer, rng)
     threaded = trainer.dataset.n_steps * trainer.structure.k >= _THREADED_CELLS
 
-    def advanced(runs: list, until: int, tolerance: float = tolerance) -> list[Run]:
-        climb = partial(_climb, trainer, min(until, max_iterations), tolerance, until in _HEATS)
+    def advanced(runs: list, until: int, quick: bool) -> list[Run]:
+        # A quick round that used every iteration would leave none in which to converge.
+        quick = quick and until < max_iterations
+        climb = partial(_climb, trainer, min(until, max_iterations), tolerance, quick)
         done = []
         tick(0, len(runs))
         for run in jobs(climb, runs, threaded=threaded):
@@ -55,14 +57,14 @@ def search(
         return ranked(trainer, done)
 
     def race(entrants: list, finalists: int) -> list[Run]:
-        runs = advanced(entrants, _HEATS[0])
+        runs = advanced(entrants, _HEATS[0], True)
         dropped: list[Run] = []
-        for until, kept in [
-            (_HEATS[1], max(finalists, len(runs) // 2)),
-            (max_iterations, finalists),
+        for until, kept, quick in [
+            (_HEATS[1], max(finalists, len(runs) // 2), True),
+            (max_iterations, finalists, False),
         ]:
             runs, rest = _distinct(runs, kept)
-            runs, dropped = advanced(runs, until), rest + dropped
+            runs, dropped = advanced(runs, until, quick), rest + dropped
         for run in dropped:
             run.reason = run.reason or DROPPED
         return ranked(trainer, runs + dropped)
@@ -70,7 +72,7 @@ def search(
     runs = race(
         [partial(starts.make, i, own) for i, own in enumerate(rng.spawn(n_starts))], _FINALISTS
     )
-    k = trainer.structure.k
+    k = starts.k
     # Splitting and merging helps as long as it finds something, and more with more states.
     worth_rearranging = n_starts > 1 and k > 1 and max_iterations > _HEATS[1]
     for _ in range(k if worth_rearranging else 0):

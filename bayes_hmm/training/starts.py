@@ -26,7 +26,8 @@ class Starts:
     """Makes starting values from the data, or from evenly spread windows of long data."""
 
     def __init__(self, trainer: Trainer, rng: np.random.Generator) -> None:
-        dataset, self.k = trainer.dataset, trainer.structure.k
+        dataset, self.emitting = trainer.dataset, ~trainer.structure.terminal
+        self.k = int(self.emitting.sum())  # Labels run over the states that emit.
         most = max(min(_MOST_STEPS, _MOST_CELLS // self.k), 50 * self.k)
         if dataset.n_steps > 2 * most:
             size = most // _WINDOWS
@@ -48,14 +49,16 @@ class Starts:
 
     def _fit_pooled(self, y: np.ndarray, rng: np.random.Generator) -> None:
         """With a regression, regimes show in the residuals of one fit to all the data."""
-        structure, even = self.trainer.structure, np.full((len(y), self.k), 1 / self.k)
-        pooled = self.values(even, np.full((self.k, self.k), 1 / self.k), rng)
+        structure, k = self.trainer.structure, len(self.emitting)
+        even = np.tile(self.emitting / self.k, (len(y), 1))
+        pooled = self.values(even, np.full((k, k), 1 / k), rng)
         try:
             mean = structure.emission.mean(structure.emission_arrays(pooled, self.dataset.inputs))
         except NotImplementedError:
             return
-        if mean[:, 0].shape == y.shape and not np.isnan(mean).all():
-            residuals = standardised((y - mean[:, 0]).reshape(len(y), -1))
+        mean = mean[:, self.emitting.argmax()]
+        if mean.shape == y.shape and not np.isnan(mean).all():
+            residuals = standardised((y - mean).reshape(len(y), -1))
             self.points = np.column_stack([residuals, self.points])
 
     @cached_property
@@ -111,7 +114,7 @@ class Starts:
 
     def rearranged(self, values: Values, rng: np.random.Generator) -> Run:
         """From a good fit, dissolve one state and split another: a move that EM cannot make."""
-        smoothed = self.trainer.engine(values).rows("smoothed")[1]
+        smoothed = self.trainer.engine(values).rows("smoothed")[1][:, self.emitting]
         sizes = smoothed.sum(0) + 1
         gone = rng.choice(self.k, p=(1 / sizes) / (1 / sizes).sum() / 2 + 0.5 / self.k)
         labels = smoothed.argmax(1)
@@ -143,24 +146,27 @@ class Starts:
     def _from_labels(
         self, labels: np.ndarray, rng: np.random.Generator, softest: float = 0.3
     ) -> Values:
-        k, allowed = self.k, self.dataset.inputs.steps.get(ALLOWED)
-        if allowed is not None:
+        k, allowed = self.trainer.structure.k, self.dataset.inputs.steps.get(ALLOWED)
+        terminal = self.trainer.structure.terminal
+        labels = np.flatnonzero(~terminal)[labels]
+        if allowed is not None and (given := allowed.sum(1) == 1).any():
             from scipy.optimize import linear_sum_assignment
 
-            given = allowed.sum(1) == 1
             agreement = np.eye(k)[labels[given]].T @ allowed[given]
+            agreement[terminal[:, None] != terminal] = -np.inf
             labels = linear_sum_assignment(agreement, maximize=True)[1][labels]
             labels[given] = allowed[given].argmax(1)
         softness = np.exp(rng.uniform(np.log(1e-3), np.log(softest)))
         weights = np.full((len(labels), k), softness / k)
         weights[np.arange(len(labels)), labels] += 1 - softness
+        weights[:, terminal] = 0.0
         moves = np.bincount(labels[:-1] * k + labels[1:], minlength=k * k).reshape(k, k) + 1 / k
         moves /= moves.sum(1, keepdims=True)
         stay = rng.choice([0.0, 0.0, 0.8])
         return self.values(weights, stay * np.eye(k) + (1 - stay) * moves, rng)
 
     def values(self, weights: np.ndarray, moves: np.ndarray, rng: np.random.Generator) -> Values:
-        dataset, k = self.dataset, self.k
+        dataset, k = self.dataset, len(self.emitting)
         if dataset.rows is not None:
             rows = dataset.rows.astype(np.intp)
             weights = np.column_stack([np.bincount(rows, w, len(dataset.y)) for w in weights.T])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_hmm.arguments import check_amount, generator
 from bayes_hmm.data import read
 from bayes_hmm.data.reading import aligned
 from bayes_hmm.data.values import count_from_zero, distinct
@@ -16,7 +17,7 @@ from bayes_hmm.hmm import HMM
 from bayes_hmm.structure import ALLOWED
 from bayes_hmm.training.baum_welch import refuse_group_terms, training_data
 from bayes_hmm.training.result import warn, warn_about
-from bayes_hmm.training.run import Run
+from bayes_hmm.training.run import Run, visits
 from bayes_hmm.training.steps import Counts, Trainer
 
 
@@ -28,6 +29,7 @@ def supervised(
     pseudocount: float = 0.0,
     state_names: Sequence | None = None,
     n_states: int | None = None,
+    terminal: Sequence | None = None,
     initial: Any = None,
     transition: Any = None,
     random_seed: Any = 0,
@@ -49,22 +51,22 @@ def supervised(
         labels that occur.
     n_states : int, optional
         For states numbered from 0, where the highest may not occur.
-    initial, transition : optional
+    terminal, initial, transition : optional
         As for `baum_welch`.
     random_seed : int, optional
         Only a `Mixture` needs one, to start its components.
     **data
         ``lengths``, ``groups``, ``covariates`` and ``times``, as for `HMM`.
     """
-    if not 0 <= pseudocount < np.inf:
-        raise ValueError(f"pseudocount must be zero or positive, not {pseudocount}")
+    check_amount("pseudocount", pseudocount)
+    if "known_states" in data:
+        raise TypeError("supervised takes the known states as its second argument, not again")
     if state_names is None and n_states is None:
         found = _labels(y, states, emission)
         state_names, n_states = (None, len(found)) if count_from_zero(found) else (found, None)
     data = {**data, "known_states": states}
-    dataset = training_data(
-        y, emission, initial, transition, data, n_states=n_states, states=state_names
-    )
+    chain = {"n_states": n_states, "states": state_names, "terminal": terminal}
+    dataset = training_data(y, emission, initial, transition, data, **chain)
     structure = dataset.structure
     trainer = Trainer(dataset, pseudocount=pseudocount, compiled=False)
     refuse_group_terms(structure)
@@ -77,23 +79,23 @@ def supervised(
     counts = _counts(trainer, allowed)
     k = structure.k
     values = trainer.from_weights(
-        np.full(k, 1 / k), np.full((k, k), 1 / k), counts[2], np.random.default_rng(random_seed)
+        np.full(k, 1 / k), np.full((k, k), 1 / k), counts[2], generator(random_seed)
     )
     # One M-step is the answer, unless a mixture's components are still hidden.
-    mixed = any(name.endswith("weights") for name in structure.slots)
-    for _ in range(1000 if mixed else 1):
+    for _ in range(1000 if structure.mixed else 1):
         before, values = values, trainer.maximise(values, counts, 1000)
         if all(np.allclose(x, before[name], rtol=1e-7, atol=0) for name, x in values.items()):
             break
     dataset.inputs.steps[ALLOWED] = allowed
     if (engine := trainer.engine(values)).log_likelihood() == -np.inf:
         raise engine.impossible()
-    warn_about(trainer, Run(values, visits=counts[2].sum(0)))
+    warn_about(trainer, Run(values, visits=visits(dataset, counts[2])))
     if counts[1].ndim == 2 and not pseudocount and dataset.n_steps > len(dataset.data.starts):
-        for state in np.flatnonzero((counts[1].sum(1) == 0) & counts[2].any(0))[:1]:
+        learned = structure.transition.variables[0].free.any(-1)
+        for state in np.flatnonzero((counts[1].sum(1) == 0) & counts[2].any(0) & learned)[:1]:
             name = structure.states.listed()[state]
             warn(f"State {name!r} is never followed by another step, so its moves are uniform.")
-    return HMM(*structure.export(values), structure.states.names)
+    return HMM._of(structure, values)
 
 
 def _labels(y: Any, states: Any, emission: Family) -> tuple:

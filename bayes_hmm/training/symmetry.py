@@ -1,7 +1,6 @@
 """Which states are interchangeable, and renumbering them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -80,7 +79,7 @@ def exchangeable(dataset: Dataset, values: Arrays) -> list[np.ndarray]:
                 (parameter.allowed, [0, 1] if parameter is structure.transition else [0])
             )
     if (allowed := dataset.inputs.steps.get(ALLOWED)) is not None:
-        labelled = allowed[allowed.sum(1) == 1].any(0)
+        labelled = allowed[allowed.sum(1) == 1].any(0) | structure.terminal
         patterns.append((np.where(labelled, np.arange(structure.k), -1), [0]))
     with_priors = [v for v in structure.learned if v.prior is not None]
     space = Space(with_priors, values) if with_priors else None
@@ -96,11 +95,3 @@ def exchangeable(dataset: Dataset, values: Arrays) -> list[np.ndarray]:
         return bool(np.isclose(space.log_penalty(values), moved, rtol=1e-11, atol=1e-11))
 
     return classes_of(structure.k, unchanged)
-
-
-def sorted_within(classes: Sequence[np.ndarray], level: Any) -> np.ndarray:
-    """The order that puts each class's states in increasing `level`."""
-    order = np.arange(len(level))
-    for members in classes:
-        order[members] = members[np.argsort(level[members], kind="stable")]
-    return order
