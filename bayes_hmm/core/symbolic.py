@@ -11,7 +11,7 @@ from pytensor.tensor import TensorLike, TensorVariable
 from bayes_hmm.core.compiler import MAX_WIDTH
 from bayes_hmm.core.ops import Form, Forward, WalkBack, whole_sequences
 
-_MOST_STEPS = 2**53
+_BAD_LENGTHS = "lengths must be positive integers that add up to the number of steps"
 
 
 def log_likelihood(
@@ -132,31 +132,30 @@ def _prepare(initial: Any, transition: Any, log_emission: Any, lengths: Any) -> 
 def _starts(lengths: Any, log_emission: TensorVariable) -> TensorVariable:
     if lengths is None:
         return pt.constant(np.zeros(1, dtype=np.int64))
-    lengths = checked_lengths(lengths, log_emission.type.shape[0] or log_emission.shape[0])
-    if isinstance(lengths, Constant):
+    n_steps = log_emission.type.shape[0]
+    lengths = checked_lengths(lengths, n_steps)
+    if isinstance(lengths, Constant) and n_steps is not None:
         return pt.constant(lengths.data.cumsum() - lengths.data)
-    return lengths.cumsum() - lengths
+    total = lengths.astype("float64").sum()  # Unlike integers, floats do not wrap around.
+    valid = pt.eq(total, log_emission.shape[0]) & (lengths > 0).all()
+    return CheckAndRaise(ValueError, _BAD_LENGTHS)(lengths.cumsum() - lengths, valid)
 
 
-def checked_lengths(lengths: Any, n_steps: int | TensorVariable | None) -> TensorVariable:
-    """Lengths that add up to `n_steps`. What cannot be checked now is when the graph runs."""
-    message = "lengths must be positive integers that add up to the number of steps"
+def checked_lengths(lengths: Any, n_steps: int | None) -> TensorVariable:
+    """Check the values of constant lengths, and the type of any others."""
     given = lengths.data if isinstance(lengths, Constant) else lengths
-    parts = given if isinstance(given, list | tuple) else [given]
-    if not any(isinstance(x, Variable) for x in parts):
-        values = np.asarray(given)
-        if values.ndim != 1 or not len(values) or values.dtype.kind not in "iu" or values.min() < 1:
-            raise ValueError(f"{message}, but are {np.array2string(values, threshold=10)}")
-        total = sum(values.tolist())  # Python's integers do not wrap around.
-        if total >= _MOST_STEPS or (isinstance(n_steps, int) and total != n_steps):
-            steps = f" ({n_steps})" if isinstance(n_steps, int) else ""
-            raise ValueError(f"{message}{steps}, but add up to {total}")
-        lengths = pt.constant(values.astype(np.int64))
-        if not isinstance(n_steps, Variable):
-            return lengths
-    lengths = pt.as_tensor_variable(lengths)
-    if lengths.ndim != 1 or not lengths.dtype.startswith(("int", "uint")):
-        raise ValueError(f"{message}, but are a tensor of the type {lengths.type}")
-    total = lengths.astype("float64").sum()  # Nor do floats, and they are exact for any real size.
-    fits = total < _MOST_STEPS if n_steps is None else pt.eq(total, n_steps)
-    return CheckAndRaise(ValueError, message)(lengths.astype("int64"), fits & (lengths > 0).all())
+    if any(
+        isinstance(x, Variable) for x in (given if isinstance(given, list | tuple) else [given])
+    ):
+        lengths = pt.as_tensor_variable(lengths)
+        if lengths.ndim != 1 or not lengths.dtype.startswith(("int", "uint")):
+            raise ValueError(f"{_BAD_LENGTHS}, but have the type {lengths.type}")
+        return lengths.astype("int64")
+    values = np.asarray(given)
+    if values.ndim != 1 or not len(values) or values.dtype.kind not in "iu" or values.min() < 1:
+        raise ValueError(f"{_BAD_LENGTHS}, but are {np.array2string(values, threshold=10)}")
+    total = sum(values.tolist())  # Python's integers do not wrap around.
+    if total >= 2**63 or n_steps not in (None, total):
+        steps = "" if n_steps is None else f" ({n_steps})"
+        raise ValueError(f"{_BAD_LENGTHS}{steps}, but add up to {total}")
+    return pt.constant(values.astype(np.int64))

@@ -167,7 +167,7 @@ class HiddenMarkov(Distribution):
         initial = _probabilities("initial", initial)
         transition = _probabilities("transition", transition)
         sizes = checked_lengths(_now(lengths), n_steps).data
-        k = check_shapes(initial, transition, components, sizes)
+        k = _check_shapes(initial, transition, components, sizes)
         known = _state_codes(known_states, k)
         missing = pt.as_tensor([False] if missing is None else missing).astype("bool")
         check_labels(known, _now(missing), sizes.sum())
@@ -256,7 +256,18 @@ def check_labels(known: np.ndarray, missing: np.ndarray, n_steps: int) -> None:
             )
 
 
-def check_shapes(
+def check_chain(first: tuple[int, ...], moves: tuple[int, ...], sizes: np.ndarray) -> None:
+    """Compare the shapes of the initial law and the transitions with the sequences' lengths."""
+    if len(first) == 2 and first[0] != len(sizes):
+        raise ValueError(f"initial has {first[0]} rows, but there are {len(sizes)} sequence(s)")
+    if len(moves) == 3 and moves[0] != sizes.sum():
+        raise ValueError(
+            f"transition has {moves[0]} matrices, but there are {sizes.sum()} steps. Matrix t "
+            "leads into step t, so that of a sequence's first step is needed but not used"
+        )
+
+
+def _check_shapes(
     initial: TensorVariable,
     transition: TensorVariable,
     components: list[TensorVariable],
@@ -277,13 +288,7 @@ def check_shapes(
             f"The number of states is not consistent: initial has shape {first}, transition "
             f"{moves}, and the emission has {count} along its last batch axis"
         )
-    if len(first) == 2 and first[0] != len(sizes):
-        raise ValueError(f"initial has {first[0]} rows, but there are {len(sizes)} sequence(s)")
-    if len(moves) == 3 and moves[0] != sizes.sum():
-        raise ValueError(
-            f"transition has {moves[0]} matrices, but there are {sizes.sum()} steps. Matrix t "
-            "leads into step t, so that of a sequence's first step is needed but not used"
-        )
+    check_chain(first, moves, sizes)
     for batch in batches:
         if batch not in [(), (1,), (sizes.sum(),)]:
             rows = " x ".join(map(str, batch))

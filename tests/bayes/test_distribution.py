@@ -138,15 +138,15 @@ def differences(function, x, step=1e-6):
     return [(function(x + d) - function(x - d)) / (2 * step) for d in step * np.eye(len(x))]
 
 
-def value_and_gradient(make, x=X):
+def value_and_gradient(make, x=X, backend=PYTHON):
     """Of the model that ``make(x)`` fills."""
     with pm.Model() as model:
         make(pm.Flat("x", shape=len(x)))
-    return model.compile_fn([model.logp(), model.dlogp()], **PYTHON)({"x": x})
+    return model.compile_fn([model.logp(), model.dlogp()], **backend)({"x": x})
 
 
-def assert_density(make, exact, x=X):
-    value, gradient = value_and_gradient(make, x)
+def assert_density(make, exact, x=X, backend=PYTHON):
+    value, gradient = value_and_gradient(make, x, backend)
     assert_allclose(value, exact(x), rtol=1e-12)
     assert_allclose(gradient, differences(exact, x), rtol=1e-6, atol=1e-8)
 
@@ -155,9 +155,13 @@ def chain(emission, **options):
     return bh.HiddenMarkov("y", INITIAL, TRANSITION, emission, **options)
 
 
-@pytest.mark.parametrize("gaps", [[], [0, 3]], ids=["complete", "gaps"])
+@pytest.mark.parametrize(
+    ("gaps", "backend"),
+    [([], PYTHON), ([0, 3], PYTHON), pytest.param([0, 3], {}, marks=pytest.mark.slow)],
+    ids=["complete", "gaps", "Numba"],
+)
 @pytest.mark.parametrize("name", EMISSIONS)
-def test_density_and_gradient_match_enumeration(name, gaps):
+def test_density_and_gradient_match_enumeration(name, gaps, backend):
     y, emission, log_density = EMISSIONS[name]
     observed = y.astype(float)
     observed[gaps] = np.nan
@@ -167,7 +171,7 @@ def test_density_and_gradient_match_enumeration(name, gaps):
         table[gaps] = 0
         return enumerated(table)
 
-    assert_density(lambda x: chain(emission(x), observed=observed), exact)
+    assert_density(lambda x: chain(emission(x), observed=observed), exact, X, backend)
 
 
 @pytest.mark.parametrize("name", [name for name in EMISSIONS if "logp" not in name])

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -40,36 +41,45 @@ def cached_source(source: str, name: str, environment: dict[str, Any], key: str)
     # Numba imports the function's module when it loads it from the cache.
     environment = {"__name__": __name__, **environment}
     function = compile_numba_function_src(source, name, environment, cache_key=digest)
-    vet_files(function)
+    _vet(function)
     return function
 
 
-def vet_files(function: Callable) -> None:
-    """Delete a function's cache files if they are damaged, so that it is compiled again."""
+def _files(function: Callable) -> dict[Path, Path]:
+    """A function's index and data files, each with the place of its checksum."""
     from numba.core.caching import CompileResultCacheImpl
     from pytensor import config
 
     if not config.numba__cache:
-        return
-    files = CompileResultCacheImpl(function)
-    stem = Path(files.locator.get_cache_path(), files.filename_base)
-    paths = [Path(f"{stem}.nbi")]
-    while (data := Path(f"{stem}.{len(paths)}.nbc")).exists():
-        paths.append(data)
-    for path in paths:
-        with suppress(OSError):  # There is no such file, or the folder is not ours to change.
-            _vet(path, Path(f"{path}.sha256"))
+        return {}
+    names = CompileResultCacheImpl(function)
+    stem = Path(names.locator.get_cache_path(), names.filename_base)
+    data = takewhile(Path.exists, (Path(f"{stem}.{number}.nbc") for number in count(1)))
+    return {x: Path(f"{x}.sha256") for x in (Path(f"{stem}.nbi"), *data) if x.exists()}
 
 
-def _vet(path: Path, checksum: Path) -> None:
-    """Damaged machine code can still unpickle, so a file gets a checksum when it is first seen."""
-    data = path.read_bytes()
-    digest = sha256(data).digest()
-    if not checksum.exists() and _unpickles(path):
-        checksum.write_bytes(digest)
-    elif not checksum.exists() or checksum.read_bytes() != digest:
-        checksum.unlink(missing_ok=True)
-        path.unlink()
+def seal(function: Callable) -> None:
+    """Record the checksums of a function's files, since damaged machine code can still unpickle."""
+    with suppress(OSError):  # Another process is at work, or the folder is not ours to change.
+        for path, checksum in _files(function).items():
+            checksum.write_bytes(_digest(path))
+
+
+def _vet(function: Callable) -> None:
+    """Delete a function's files if any is damaged, so that it is compiled again."""
+    files = _files(function)
+    with suppress(OSError):
+        unsealed = [path for path, checksum in files.items() if not checksum.exists()]
+        sealed = (_digest(x) == files[x].read_bytes() for x in files if x not in unsealed)
+        if not all(sealed) or not all(map(_unpickles, unsealed)):
+            for path in (*files, *files.values()):
+                path.unlink(missing_ok=True)
+        elif unsealed:
+            seal(function)
+
+
+def _digest(path: Path) -> bytes:
+    return sha256(path.read_bytes()).digest()
 
 
 def _unpickles(path: Path) -> bool:

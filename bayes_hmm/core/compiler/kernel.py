@@ -15,7 +15,7 @@ from pytensor.graph import FunctionGraph, Variable
 from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import graph_inputs
 
-from bayes_hmm.core.compiler.caching import cached_source, vet_files
+from bayes_hmm.core.compiler.caching import cached_source, seal
 from bayes_hmm.core.compiler.graph import Walk, check_types
 from bayes_hmm.core.compiler.ir import INT, Code, Size, UnsupportedGraph, Value
 from bayes_hmm.core.compiler.native import Closure, last_error
@@ -181,7 +181,7 @@ def _compile(text: str, layout: tuple[tuple[str, int], ...]) -> tuple[Callable, 
         _nrt=False,  # The caller keeps the arrays alive, so Numba need not count references.
     )(function)
     if dispatcher.stats.cache_misses:
-        vet_files(function)
+        seal(function)
     (compiled,) = dispatcher.overloads.values()
     # The entry point skips Numba's check of the types, which `Kernel.call` has made.
     return compiled.entry_point, compiled.library.get_pointer_to_function(name)
