@@ -15,6 +15,7 @@ from bayes_hmm.hmm import HMM
 
 FORMAT, VERSION = "bayes_hmm", 2
 _MAKERS = {1: format1.MAKERS, 2: MAKERS}
+_PARTS = ("states", "initial", "transition", "emission")
 _HDF5 = b"\x89HDF"
 
 
@@ -48,7 +49,7 @@ def load(
 
             return load_posterior(path, own, model)
         parts = from_json(Path(path).read_bytes(), own)
-        return HMM(parts["initial"], parts["transition"], parts["emission"], parts["states"])
+        return HMM(**{name: parts[name] for name in _PARTS}, terminal=parts.get("terminal"))
     except NewerFormat as error:
         raise NewerFormat(f"{os.fspath(path)} {error}") from None
     except Exception as error:  # Whatever a library makes of nonsense.
@@ -59,9 +60,7 @@ def load(
 
 
 def save_hmm(hmm: HMM, path: str | os.PathLike) -> None:
-    text = to_json(
-        {name: getattr(hmm, name) for name in ("states", "initial", "transition", "emission")}
-    )
+    text = to_json({name: getattr(hmm, name) for name in (*_PARTS, "terminal")})
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 

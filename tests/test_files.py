@@ -34,8 +34,9 @@ def test_version_1_formulas_keep_their_numbers(case, tmp_path):
     hmm.save(tmp_path / "again.json")
     again = bh.load(tmp_path / "again.json")
     assert again.emission.mu.terms == hmm.emission.mu.terms
+    data = {"y": OLD["y"]} if case["formula"] == "1" else OLD_DATA
     for model in (hmm, again):
-        assert model.log_likelihood(**OLD_DATA) == pytest.approx(case["log_likelihood"], rel=1e-12)
+        assert model.log_likelihood(**data) == pytest.approx(case["log_likelihood"], rel=1e-12)
 
 
 def test_a_version_1_formula_is_respelled_only_if_it_now_reads_otherwise(tmp_path):

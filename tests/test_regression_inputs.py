@@ -96,6 +96,26 @@ def test_silent_states_have_no_coefficients():
     assert not found.variables[2].known[:, 0].any()
 
 
+def test_a_regression_with_a_terminal_state_is_fitted_and_saved(tmp_path):
+    states = np.where(np.arange(200) % 50 == 49, 0, Z + 1)
+    y, frame = np.where(states, Y, np.nan), FRAME.assign(x=FRAME["x"].where(states > 0))
+    data = {"covariates": frame, "lengths": [50] * 4}
+    family = bh.Normal(R("x", shared=True), bh.Shared())
+    hmm = bh.supervised(y, states, family, terminal=[0], **data)
+    design = np.column_stack([states == 1, states == 2, frame["x"]])[states > 0]
+    low, high, slope = np.linalg.lstsq(design, y[states > 0])[0]
+    assert_allclose(hmm.emission.mu.coefficients, [[0, 0], [low, slope], [high, slope]])
+    hmm.save(tmp_path / "model.json")
+    short = bh.Normal(R("x", hmm.emission.mu.coefficients[1:]), hmm.emission.sigma)
+    data["known_states"] = np.where(states, np.nan, 0)
+    for copy in (
+        bh.load(tmp_path / "model.json"),
+        bh.HMM(hmm.initial, hmm.transition, short, None, [0]),
+    ):
+        assert copy.terminal == (0,)
+        assert copy.log_likelihood(y, **data) == hmm.log_likelihood(y, **data)
+
+
 def test_partly_known_coefficients_match_least_squares():
     x, y = FRAME["x"].to_numpy() + 2000, Y + FRAME["x"].to_numpy()
     given = [[np.nan, np.nan, 0.5], [np.nan] * 3]

@@ -52,7 +52,7 @@ MODELS = {
     "transition": (lambda: DRIVEN, COVARIATES),
     "factors": (lambda: fitted(bh.Regression("x + kind + grade + flag")), COVARIATES),
     "spline": (lambda: fitted(bh.Regression("bs(x, df=4)")), COVARIATES),
-    "lags": (lambda: fitted(bh.Regression(lags=1, shared=["lag1"])), COVARIATES),
+    "lags": (lambda: fitted(bh.Regression("x", lags=1, shared=["lag1"])), COVARIATES),
     "groups": (with_group_effects, COVARIATES),
 }
 
@@ -82,7 +82,7 @@ def test_copies_are_exact(name, tmp_path):
 
 
 def test_a_new_process_gets_the_same_scores(tmp_path):
-    models = [MODELS[name][0]() for name in ("stationary", "factors", "spline")]
+    models = [MODELS[name][0]() for name in ("transition", "factors", "spline")]
     for number, hmm in enumerate(models):
         hmm.save(tmp_path / f"{number}.json")
     FRAME.assign(y=Y).to_csv(tmp_path / "data.csv")

@@ -108,7 +108,8 @@ class Coefficients(Entries):
         rows = np.concatenate([own, tied]).reshape(-1, n_entries, n_terms)
         levels = np.append(is_level.ravel()[self.first], False)[rows]
         total = log_stretch - np.log(self.typical.sd.ravel()[self.first]).sum()
-        constants, places, before = {}, np.zeros(self.size + 1, np.uint32), 0
+        constants: dict[str, np.ndarray] = {}
+        places, before = np.zeros(self.size + 1, np.uint32), 0
         for kind, wanted, ratio in [
             ("level", levels, widths.reference_level / widths.level),
             ("slope", ~levels, widths.reference_slope / widths.slope),

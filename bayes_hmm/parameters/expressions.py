@@ -24,7 +24,7 @@ COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable] = {
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
@@ -108,7 +108,7 @@ class Calculator:
         if node.value == "+" and all(isinstance(x, pd.Series) for x in values):
             return sum(values[1:], values[0])  # Text is joined.
         values = [_floats(x, operand) for x, operand in zip(values, node.operands, strict=True)]
-        return _ARITHMETIC[node.value](*[0.0, *values][-2:])
+        return _ARITHMETIC[node.value](*[0.0, *values][-2:])  # A sign alone acts on zero.
 
     def _called(
         self, node: Expression, values: list, columns: Mapping[str, pd.Series], sizes: list
@@ -138,7 +138,7 @@ class Calculator:
         return function(x, **options)
 
 
-_SIGNATURES: dict[str, Callable] = {
+_SIGNATURES: dict[str, Any] = {
     "I": lambda x: x,
     "C": lambda data: Factor(data),
     "T": lambda data, ref=None: Factor(data, False, ref),

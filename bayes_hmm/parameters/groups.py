@@ -29,7 +29,7 @@ class _Levels(Axis):
 
 class _Spread(domains.Positive):
     def prior(self, centre: Any, unit: Any) -> TensorVariable:
-        return pm.HalfNormal.dist(pt.exp(centre))
+        return pm.HalfStudentT.dist(nu=4, sigma=pt.exp(centre))
 
 
 class GroupEffects:
@@ -58,11 +58,11 @@ class GroupEffects:
         if np.isinf(self.centre):
             raise ValueError(f"effects['{term.name}_centre'] must be a finite number")
         if np.isnan(self.centre):
-            learned = term.centred and slopes is not None and np.isnan(offset).any()
-            self.centre = np.array(np.mean(slopes) if learned else 0.0)
+            learned = term.centred and np.isnan(offset).any()
+            self.centre = np.array(slopes.mean() if learned and slopes is not None else 0.0)
         if slopes is not None:
             unit = unit / (np.sqrt(np.mean(np.square(slopes - self.centre))) or 1.0)
-        sigma = np.where(moving, sigma, 1.0)
+        sigma = np.where(moving & ~silent, sigma, 1.0)
         offset = np.where(silent | (~moving & np.isnan(offset)), 0.0, offset)
         self.variables = [
             Entries(f"{self.stem}_sigma", axes, _Spread(), sigma, typical=Typical(unit, 1.0, 1.0)),

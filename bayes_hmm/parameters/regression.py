@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,7 @@ class Linear(Parameter):
         self.sources = [*self.formula.sources, *(x.partition("[")[0] for x in lag_names)]
         self.terms = self._named_terms(lag_names)
         self._refuse_unused(learning=data is not None)
-        quiet = np.zeros(self.shape, bool)
-        quiet[[] if silent is None else silent] = True
+        quiet = np.zeros(self.shape[0], bool) if silent is None else silent
         self.allowed, self.moving = self._masks(in_order(spec.allowed, axes, "allowed"))
         known, shared = self._known(axes, quiet), self._shared_terms(lag_names)
         prior = spec.coefficients if is_prior(spec.coefficients) else None
@@ -85,9 +85,11 @@ class Linear(Parameter):
         )
         if self.coefficients.size and data is not None:
             self.coefficients.scale_to(columns, self._level(typical), unit, self._widths())
-        effects, moving = spec.effects or {}, self.moving & ~quiet
+        effects, quiet = spec.effects or {}, quiet.reshape(-1, *[1] * (len(axes) - 1))
         self.groups = [
-            GroupEffects(name, x, axes, effects, unit, slopes.get(x.slope or ""), moving, quiet)
+            GroupEffects(
+                name, x, axes, effects, unit, slopes.get(x.slope or ""), self.moving, quiet
+            )
             for x in self.formula.groups
         ]
         self.variables = [self.coefficients, *(v for x in self.groups for v in x.variables)]
@@ -162,7 +164,11 @@ class Linear(Parameter):
         given = self.spec.coefficients
         if given is None or is_prior(given):
             given = np.full(shape, np.nan)
-        if given.shape != shape:
+        state, listed = axes[0], np.ones(len(quiet), bool)
+        if given.shape[:1] == (np.count_nonzero(~quiet),):  # Silent states may be left out.
+            listed, labels = ~quiet, state.labels and tuple(compress(state.labels, ~quiet))
+            state = Axis(state.name, len(given), labels)
+        if given.shape != (state.size, *shape[1:]):
             raise ValueError(
                 f"{name} has shape {given.shape}, but needs {shape}, with the terms "
                 f"{list(self.terms)} along the last axis"
@@ -170,8 +176,9 @@ class Linear(Parameter):
         if isinstance(given, Labelled):  # Columns that are not named after terms go by position.
             named = bool(given.labels) and set(given.labels[-1] or ()) == set(self.terms)
             last = Axis("term", shape[-1], self.terms if named else None)
-            given = in_order(given, (*axes, last), "coefficients")
-        known = np.where(quiet[..., None], 0.0, given)
+            given = in_order(given, (state, *axes[1:], last), "coefficients")
+        known = np.zeros(shape)
+        known[~quiet] = given[~quiet[listed]]
         for index in np.argwhere(~self.moving[..., None] & (np.nan_to_num(known) != 0))[:1]:
             raise ValueError(
                 f"{name}{index.tolist()} belongs to a reference or forbidden entry, so must be 0"
@@ -207,7 +214,7 @@ class Linear(Parameter):
         """The coefficients that only unused rows tell from the others. AIC must not count them."""
         free, terms = np.isnan(known).reshape(-1, len(shared)), np.arange(len(shared))
         # A factor's first level that is used takes the place of a reference that is not.
-        last_first = np.lexsort([-terms, list(map(self.sources.index, self.sources))])
+        last_first = np.lexsort([-terms, np.array([self.sources.index(x) for x in self.sources])])
         found = repeated(columns, free, shared, last_first)
         if found.any():
             design = design[~filled]
