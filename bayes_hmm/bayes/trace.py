@@ -9,6 +9,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from bayes_hmm.data.tables import as_pandas
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.programs import Arrays
 
@@ -16,16 +17,41 @@ OBSERVED_NAME = "y"
 SAMPLE_DIMS = ("chain", "draw")
 
 
-def storable(labels: Any) -> pd.Index:
-    """Labels that netCDF can hold: numbers, times without a zone, or else text."""
-    index = pd.Index(labels, tupleize_cols=False)
+def storable(labels: Any, *, unique: bool = True) -> pd.Index:
+    """Labels that netCDF can hold: numbers, times without a zone, or else text.
+
+    If `unique`, those that print alike, as 1 and "1" do, are told apart.
+    """
+    index = (
+        _plain(labels) if isinstance(labels, pd.Index) else pd.Index(labels, tupleize_cols=False)
+    )
     if isinstance(index, pd.PeriodIndex):
         return index.to_timestamp()
     if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
         return index.tz_convert(None)
     if isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufmM":
         return index
-    return pd.Index([str(x) for x in index], dtype=object)
+    text = pd.Index([str(x) for x in index], dtype=object)
+    if unique and not text.is_unique:
+        alike = zip(index, text.duplicated(keep=False), strict=True)
+        text = pd.Index([repr(x) if twice else str(x) for x, twice in alike], dtype=object)
+    return text
+
+
+def _plain(index: pd.Index) -> pd.Index:
+    """In NumPy's types, and not nullable, Arrow's, categorical or Python's."""
+    if isinstance(index, pd.MultiIndex) or index.dtype in (np.int64, np.float64):
+        return index
+    column = as_pandas(index, "The index")
+    if column.dtype.kind in "iuf":
+        return pd.Index(
+            column.to_numpy(np.float64, na_value=np.nan) if column.hasnans else column.to_numpy()
+        )
+    if column.dtype == object or column.dtype == "category":
+        column = column.astype(object).infer_objects()
+    if column.dtype == object and pd.api.types.infer_dtype(column) in ("date", "datetime"):
+        column = pd.to_datetime(column, utc=True)
+    return pd.Index(column, tupleize_cols=False)
 
 
 def observed_dims(dataset: Dataset) -> tuple[str, ...]:

@@ -97,14 +97,9 @@ def _is_named_row(row: Any) -> bool:
 
 
 def _are_tuples(labels: Any) -> bool:
-    """Whether each is a tuple or a gap, and the tuples are of one length, as labels would be."""
-    size = None
-    for x in labels:
-        if isinstance(x, tuple) and size in (None, len(x)):
-            size = len(x)
-        elif pd.isna(x) is not True:
-            return False
-    return size is not None and size > 1
+    """Whether they are labels of which some are tuples: of one length, unlike most sequences."""
+    sizes = {len(x) if isinstance(x, tuple) else 0 for x in labels if _is_nested(x)}
+    return len(sizes) == 1 and sizes.pop() > 1
 
 
 def _is_several(y: Any, ndim: int, name: str, concatenated: bool) -> bool:
@@ -204,10 +199,8 @@ def _one(y: Any, ndim: int) -> Raw:
     elif isinstance(y, str):
         encoding, dtype = ("ascii", "S1") if y.isascii() else ("utf-32-le", "<U1")
         values = np.frombuffer(y.encode(encoding), dtype)
-    elif ndim == 0 and isinstance(y, list | tuple) and _are_tuples(y):
-        values = np.fromiter(y, object, len(y))
     else:
-        values = _as_array(y)
+        values = _as_array(y, ndim)
     if values.ndim == 0:
         raise ValueError(f"Expected a sequence of observations, not {reprlib.repr(y)}")
     if (
@@ -216,7 +209,7 @@ def _one(y: Any, ndim: int) -> Raw:
         and values.dtype == object
         and any(map(_is_nested, values[:1]))
     ):
-        values, categories = _as_array(values.tolist()), None  # A column of vectors.
+        values, categories = _as_array(values.tolist(), ndim), None  # A column of vectors.
     if ndim == 0 and values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     elif ndim == 1 and values.ndim == 1:
@@ -230,19 +223,20 @@ def _one(y: Any, ndim: int) -> Raw:
     return Raw(values, columns, categories)
 
 
-def _as_array(y: Any) -> np.ndarray:
+def _as_array(y: Any, ndim: int) -> np.ndarray:
     if isinstance(y, np.ma.MaskedArray):
         if y.dtype.kind in "mM":
-            return y.filled(np.array("NaT", y.dtype))
+            return y.filled(y.dtype.type("NaT"))
         numeric = y.dtype.kind in "biuf"
         return np.where(np.ma.getmaskarray(y), np.array(np.nan if numeric else None), y.data)
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, y))):
+    types = set(map(type, y))
+    if ndim == 0 and tuple in types and _are_tuples(y):
+        return np.fromiter(y, object, len(y))
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in types):
         y = [x.tolist() if isinstance(x, np.ma.MaskedArray) else x for x in y]  # Masked is None.
     try:
         values = np.asarray(y)
     except ValueError:
-        if any(isinstance(x, str) for x in y):  # Labels, of which some are tuples.
-            return np.fromiter(y, object, len(y))
         raise ValueError("The rows of a sequence have different lengths") from None
     # NumPy would turn the NaN or the number in a list of words into a word.
     return np.array(y, dtype=object) if values.dtype.kind in "SU" else values

@@ -1,6 +1,7 @@
 """Line up everything that is known about each step with the observations."""
 
 import reprlib
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -164,6 +165,8 @@ def _grouped(data: Sequences, groups: Any) -> Sequences:
     codes, names = _group_codes(data, groups)
     if (codes < 0).any():
         raise ValueError(f"The group of row {codes.argmin()} is missing")
+    for level in getattr(names, "levels", [names]):
+        _check_spelling(level)
     counts = np.bincount(codes)
     starts = counts.cumsum() - counts
     if (np.diff(codes) < 0).any():
@@ -172,6 +175,19 @@ def _grouped(data: Sequences, groups: Any) -> Sequences:
         data.index, data.order = index, order
     data.starts, data.names = starts, names
     return data
+
+
+def _check_spelling(names: pd.Index) -> None:
+    """A stray space, or an accent encoded another way, would split a sequence unseen."""
+    seen: dict[str, str] = {}
+    for name in names.tolist() if names.dtype.kind == "O" else ():
+        if isinstance(name, str):
+            first = seen.setdefault(unicodedata.normalize("NFC", name).strip(), name)
+            if first != name:
+                raise ValueError(
+                    f"The groups {first!a} and {name!a} look the same. If they are, clean the "
+                    'labels with .str.strip().str.normalize("NFC"); if not, rename one'
+                )
 
 
 def _group_codes(data: Sequences, groups: Any) -> tuple[np.ndarray, pd.Index]:

@@ -98,16 +98,21 @@ def as_numbers(values: np.ndarray) -> np.ndarray:
         for position in zip(*np.nonzero(~missing), strict=True):
             value = values[position]
             if isinstance(value, str | bytes):
-                raise BadValue(
-                    int(position[0]),
-                    value,
-                    "which is text, not a number. Convert it first, for example with pd.to_numeric",
-                )
+                raise _text_error(values, missing, position)
             if not isinstance(value, Real | Decimal | np.bool_) or isinstance(
                 value, np.timedelta64
             ):
                 raise BadValue(int(position[0]), value, "which is not a real number")
     return np.where(missing, np.nan, values).astype(np.float64)
+
+
+def _text_error(values: np.ndarray, missing: np.ndarray, first: tuple) -> BadValue:
+    """One cell that is no number turns a whole column into text, so point at that one."""
+    numbers = pd.to_numeric(values.ravel().astype(object), errors="coerce")
+    unreadable = np.argwhere(pd.isna(numbers).reshape(values.shape) & ~missing)
+    position = next((tuple(x) for x in unreadable if isinstance(values[*x], str)), first)
+    problem = "which is text, not a number. Convert it first, for example with pd.to_numeric"
+    return BadValue(int(position[0]), values[position], problem)
 
 
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}

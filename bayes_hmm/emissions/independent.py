@@ -21,7 +21,8 @@ class Independent(Family):
 
     Name each part after its column, as in ``Independent(step=Gamma(), angle=VonMises())``.
     Arrays are matched by position. A part that is a vector takes its own `columns`, or else the
-    columns that no other part names. Its parameters are named like ``step_mu``.
+    columns that no other part names. Its parameters are named like ``step_mu``, with
+    ``_per_`` for any slash, which PyMC and ArviZ refuse in a name.
     """
 
     parameters = {}
@@ -42,7 +43,7 @@ class Independent(Family):
         for label, part in vars(self).get("parts", {}).items():
             if name == label:
                 return part
-            if name.startswith(f"{label}_") and name in self.slots():
+            if name.startswith(prefix_of(label)) and name in self.slots():
                 return self.slots()[name].spec
         return super().__getattr__(name)
 
@@ -83,25 +84,29 @@ class Independent(Family):
     def column_names(self) -> list:
         names = []
         for name, part in self.parts.items():
-            columns = part.column_names() if part.ndim else [name]
-            names += [f"{name}_{x}" if isinstance(x, int) else x for x in columns]
+            names += _columns_of(name, part) or _numbered(name, part.width)
         return names
 
     def _own(self, name: str, named: Mapping[str, Any]) -> dict[str, Any]:
+        prefix = prefix_of(name)
         return {
-            key: named[f"{name}_{key}"]
-            for key in self.parts[name].slots()
-            if f"{name}_{key}" in named
+            key: named[prefix + key] for key in self.parts[name].slots() if prefix + key in named
         }
 
     def slots(self) -> dict[str, Slot]:
         slots = {}
+        owners: dict[str, str] = {}
         for name, part in self.parts.items():
+            prefix = prefix_of(name)
             for key, slot in part.slots().items():
-                if f"{name}_{key}" in slots:
-                    raise ValueError(f"Two parameters would both be named {name}_{key}")
-                axes = tuple(axis._replace(name=f"{name}_{axis.name}") for axis in slot.axes)
-                slots[f"{name}_{key}"] = slot._replace(axes=axes)
+                axes = tuple(axis._replace(name=prefix + axis.name) for axis in slot.axes)
+                slots[prefix + key] = slot._replace(axes=axes)
+                for own in (prefix + key, *[axis.name for axis in axes]):
+                    if (other := owners.setdefault(own, name)) != name:
+                        raise ValueError(
+                            f"Two parameters would both be named {own}, in the parts {other!r} "
+                            f"and {name!r}. Rename one of those"
+                        )
         return slots
 
     def with_specs(self, specs: Mapping[str, Any]) -> Self:
@@ -110,10 +115,8 @@ class Independent(Family):
         )
 
     def _split(self, raw: Raw) -> dict[str, Raw]:
-        if raw.columns and any(isinstance(column, str) for column in raw.columns):
-            positions = self._positions_by_name(raw.columns)
-        else:
-            positions = self._positions_in_order(raw.values.shape[1])
+        positions = self._positions_by_name(raw.columns) if raw.columns else None
+        positions = positions or self._positions_in_order(raw.values.shape[1])
         if raw.partly_named:  # Selecting them all checks that none moves.
             raw = raw.select([at for own in positions.values() for at in own], scalar=False)
         return {
@@ -121,21 +124,29 @@ class Independent(Family):
             for name, part in self.parts.items()
         }
 
-    def _positions_by_name(self, columns: tuple) -> dict[str, list[int]]:
-        wanted = {
-            name: part.unmixed._columns if part.ndim else [name]
-            for name, part in self.parts.items()
-        }
+    def _positions_by_name(self, columns: tuple) -> dict[str, list[int]] | None:
+        """None if the columns are not text and do not match, as when pandas numbered them."""
+        # A keyword is text, so a part "0" also takes a column 0.
+        places: dict[Any, int] = {str(x): at for at, x in enumerate(columns)}
+        places |= {x: at for at, x in enumerate(columns)}
+        wanted = {name: _columns_of(name, part) for name, part in self.parts.items()}
+        for name in [name for name, own in wanted.items() if own is None]:
+            numbered = _numbered(name, self.parts[name].unmixed._width)
+            if numbered and all(x in places for x in numbered):
+                wanted[name] = numbered
         named = [column for own in wanted.values() for column in own or ()]
-        for column in named:
-            if column not in columns:
-                raise ValueError(f"y has no column {column!r}; it has {list(columns)}")
-        if len(unnamed := [name for name, own in wanted.items() if own is None]) > 1:
+        unnamed = [name for name, own in wanted.items() if own is None]
+        absent = [column for column in named if column not in places]
+        if (absent or len(unnamed) > 1) and not any(isinstance(x, str) for x in columns):
+            return None
+        if absent:
+            raise ValueError(f"y has no column {absent[0]!r}; it has {list(columns)}")
+        if len(unnamed) > 1:
             raise ValueError(f"Give {' and '.join(unnamed)} their columns=, to tell them apart")
-        rest = [column for column in columns if column not in named]
+        rest = sorted(set(range(len(columns))) - {places[x] for x in named})
         if unnamed and not rest:
             raise ValueError(f"y has no columns left for {unnamed[0]}; it has {list(columns)}")
-        return {name: [columns.index(x) for x in own or rest] for name, own in wanted.items()}
+        return {name: [places[x] for x in own] if own else rest for name, own in wanted.items()}
 
     def _positions_in_order(self, n_columns: int) -> dict[str, list[int]]:
         known = [part.unmixed._width if part.ndim else 1 for part in self.parts.values()]
@@ -186,8 +197,8 @@ class Independent(Family):
         long: dict[str, np.ndarray] = {}
         for name, part, at in self._layout():
             own_fixed, own_long = part.prepare(y[:, at])
-            fixed |= {f"{name}:{key}": x for key, x in own_fixed.items()}
-            long |= {f"{name}:{key}": x for key, x in own_long.items()}
+            fixed |= {_mark(name) + key: x for key, x in own_fixed.items()}
+            long |= {_mark(name) + key: x for key, x in own_long.items()}
         return fixed, long
 
     def log_density(
@@ -236,15 +247,37 @@ class Independent(Family):
 
     def typical(self, y: np.ndarray, counts: np.ndarray) -> dict[str, Typical]:
         return {
-            f"{name}_{key}": found
+            prefix_of(name) + key: found
             for name, part, at in self._layout()
             for key, found in part.typical(y[:, at], counts).items()
         }
 
 
+def prefix_of(part: str) -> str:
+    """What the names of a part's parameters start with."""
+    return part.replace("/", "_per_") + "_"
+
+
+def _columns_of(name: str, part: Family) -> list | None:
+    if not part.ndim:
+        return [name]
+    return None if part.unmixed._columns is None else list(part.unmixed._columns)
+
+
+def _numbered(name: str, width: int | None) -> list[str]:
+    """Names for the columns of a vector that has none."""
+    return [f"{name}_{x}" for x in range(width or 0)]
+
+
+def _mark(part: str) -> str:
+    """Quoted, so that no part's mark starts with another's."""
+    return f"part {part!r}:"
+
+
 def _under(part: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs that one part prepared, under its own names for them."""
-    return {k.removeprefix(f"{part}:"): x for k, x in inputs.items() if k.startswith(f"{part}:")}
+    mark = _mark(part)
+    return {k.removeprefix(mark): x for k, x in inputs.items() if k.startswith(mark)}
 
 
 class _Renamed:
@@ -257,4 +290,4 @@ class _Renamed:
     def __call__(
         self, name: str, top: Any, bottom: Any = 1.0, then: Callable | None = None
     ) -> np.ndarray:
-        return self._update(f"{self._part}_{name}", top, bottom, then)
+        return self._update(prefix_of(self._part) + name, top, bottom, then)
