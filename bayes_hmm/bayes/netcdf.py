@@ -53,10 +53,10 @@ def _writable(group: xr.Dataset) -> xr.Dataset:
 def _restored(group: xr.Dataset) -> xr.Dataset:
     names = [x for x in {*group.variables, *group.dims} if str(x).startswith(_ESCAPED)]
     group = group.rename({x: unquote(str(x).removeprefix(_ESCAPED)) for x in names})
-    for x in (group, *group.variables.values()):
-        if _PACKED in x.attrs:
-            for name, text in json.loads(x.attrs.pop(_PACKED)).items():
-                x.attrs[name] = from_json(text, {})["value"]
+    for attrs in (group.attrs, *[x.attrs for x in group.variables.values()]):
+        if _PACKED in attrs:
+            for name, text in json.loads(attrs.pop(_PACKED)).items():
+                attrs[name] = from_json(text, {})["value"]
     return group
 
 

@@ -37,9 +37,10 @@ def save_posterior(posterior: Posterior, path: str | os.PathLike) -> None:
         data_parts, arrays = _described_data(dataset)
         parts |= data_parts | _described_model(posterior)
         arrays |= {f"draws_{name}": x for name, x in posterior._draws.stored.items()}
+        arrays |= {f"prior_{name}": x for name, x in posterior._log_densities.items()}
     try:
         text = to_json(parts)
-    except TypeError:  # The draws matter more than the type of the rows' labels.
+    except (TypeError, ValueError):  # The draws matter more than the type of the rows' labels.
         parts["sequence_names"] = _storable(parts["sequence_names"])
         parts["index"] = parts["index"] and [_storable(x) for x in parts["index"]]
         text = to_json(parts)
@@ -77,11 +78,12 @@ def _described_model(posterior: Posterior) -> Parts:
         "names": posterior._names,
         "drawn": list(posterior._draws.stored),
         "rivals": posterior._rivals,
+        "priors": list(posterior._log_densities),
     }
 
 
 def _arguments(hmm: HMM) -> list:
-    return [hmm.initial, hmm.transition, hmm.emission, hmm.states]
+    return [hmm.initial, hmm.transition, hmm.emission, hmm.states, hmm.terminal]
 
 
 def _described_data(dataset: Dataset) -> tuple[Parts, dict[str, np.ndarray]]:
@@ -105,13 +107,7 @@ def _described_data(dataset: Dataset) -> tuple[Parts, dict[str, np.ndarray]]:
 
 
 def load_posterior(path: str | os.PathLike, families: dict[str, type], model: Any) -> Posterior:
-    try:
-        return _loaded(netcdf.read(path), families, model)
-    except (RuntimeError, ArithmeticError, MemoryError) as error:  # From HDF5, or absurd sizes.
-        raise ValueError(error) from error
-
-
-def _loaded(idata: xr.DataTree, families: dict[str, type], model: Any) -> Posterior:
+    idata = netcdf.read(path)
     if GROUP not in idata.children:
         raise ValueError("it was not written by Posterior.save. Try bh.Posterior(model, idata)")
     own = idata.children[GROUP]
@@ -125,16 +121,20 @@ def _loaded(idata: xr.DataTree, families: dict[str, type], model: Any) -> Poster
             raise ValueError("its hand-written model is not made of families. Pass model=")
         return Posterior(model, idata, name=parts["name"])
 
-    initial, transition, emission, states = parts["model"]
-    structure = Structure(emission, initial, transition, states=states)
+    initial, transition, emission, states = parts["model"][:4]
+    terminal = parts["model"][4] if parts["model"][4:] else None  # Version 1 has no such entry.
+    structure = Structure(emission, initial, transition, states=states, terminal=terminal)
     _require(not structure.learned, "its model lacks numbers")
     dataset = Dataset.of_numbers(structure, _loaded_data(parts, arrays, structure))
     stored = {x: _loaded_draws(structure, x, arrays[f"draws_{x}"]) for x in parts["drawn"]}
-    _require(len({len(x) for x in stored.values()}) == 1, "its draws are incomplete")
+    priors = {name: arrays[f"prior_{name}"] for name in parts.get("priors", ())}
+    counts = {x.shape[:1] for x in stored.values()} | {x.shape for x in priors.values()}
+    _require(stored and len(counts) == 1, "its draws are incomplete")
     posterior = Posterior._of(dataset, idata, None, Draws(stored, structure.known), parts["name"])
     if model is not None:
         posterior.model = model
     posterior._names, posterior._rivals = list(parts["names"]), list(parts["rivals"])
+    posterior._log_densities = priors
     posterior.modes = [(score, HMM(*mode)) for score, mode in parts["modes"]]
     return posterior
 

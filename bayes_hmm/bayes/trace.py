@@ -85,10 +85,10 @@ def flattened(posterior: xr.Dataset, names: Iterable[str]) -> dict[str, np.ndarr
 def posterior_group(dataset: Dataset, draws: Arrays, like: xr.Dataset) -> xr.Dataset:
     """Label `flattened` draws, which take their chains and attributes from `like`."""
     shape = [like.sizes[dim] for dim in SAMPLE_DIMS]
-    variables = {
-        v.name: ((*SAMPLE_DIMS, *(x.name for x in v.axes)), draws[v.name].reshape(*shape, *v.shape))
-        for v in dataset.structure.learned
-    }
+    variables = {}
+    for v in dataset.structure.learned:
+        shown = v.shown(draws[v.name].reshape(*shape, *v.shape))
+        variables[v.name] = (*SAMPLE_DIMS, *(x.name for x in v.axes)), shown
     group = xr.Dataset(variables, {dim: like[dim] for dim in SAMPLE_DIMS}, like.attrs)
     return group.assign_coords({k: x for k, x in coordinates(dataset).items() if k in group.dims})
 

@@ -82,7 +82,7 @@ class Independent(Family):
             start += width
 
     def column_names(self) -> list:
-        names = []
+        names: list = []
         for name, part in self.parts.items():
             names += _columns_of(name, part) or _numbered(name, part.width)
         return names

@@ -15,9 +15,10 @@ from tests.bayes.helpers import STATES, Y, quick_fit
 
 W = np.random.default_rng(1).normal(size=200)
 DAYS = pd.date_range("2020-01-01", periods=3)
-PAIRS = [(1, "1"), (("a", 1), "b\0")] + [
+PAIRS = [(1, "1")] + [
     pytest.param(*pair, marks=pytest.mark.slow)
     for pair in [
+        (("a", 1), "b\0"),
         ("m/s", "0"),
         ("time", "state"),
         ("chain", "draw"),

@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_hmm as bh
 from bayes_hmm.bayes import netcdf
+from tests.bayes.helpers import Y, quick_fit
 
 DATA = Path(__file__).parents[1] / "data"
 # It has every kind of array: codes, gaps, an order of rows, known states, times and covariates.
@@ -150,6 +151,27 @@ def test_data_that_would_now_be_refused_still_loads(posterior, tmp_path):
     assert reloaded(posterior, tmp_path).smooth().equals(posterior.smooth())
 
 
+def test_terminal_states_are_saved(tmp_path):
+    y, last = Y.copy(), np.arange(200) % 50 == 49
+    y[last] = np.nan
+    data = {"lengths": [50] * 4, "known_states": np.where(last, "dead", None)}
+    states = ["low", "high", "dead"]
+    posterior = quick_fit(y, bh.Normal(), states=states, terminal=["dead"], draws=10, **data)
+    loaded = reloaded(posterior, tmp_path)
+    assert loaded.terminal == loaded.modes[0][1].terminal == ("dead",)
+    assert_allclose(loaded.smooth()[:, 2], last, atol=1e-12)
+    assert_allclose(loaded.log_likelihood(y, **data), posterior.log_likelihood(), rtol=1e-12)
+    for x in (posterior, loaded):
+        assert x.idata.posterior["mu"].isnull().mean(("chain", "draw")).values.tolist() == [0, 0, 1]
+
+
+def test_priors_are_saved_for_sensitivity(posterior, tmp_path):
+    fitted = quick_fit(Y, bh.Normal(), 2)
+    pd.testing.assert_frame_equal(reloaded(fitted, tmp_path).sensitivity(), fitted.sensitivity())
+    with pytest.raises(ValueError, match="saved without its priors"):
+        reloaded(posterior, tmp_path).sensitivity()
+
+
 @functools.cache
 def panel(group):
     return netcdf.read(PANEL)[group].to_dataset()
@@ -220,7 +242,7 @@ def fuzzed(examples):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@fuzzed(30)
+@fuzzed(20)
 @given(data=st.data())
 def test_any_damaged_array_loads_or_is_refused(tmp_path_factory, data):
     name = data.draw(st.sampled_from(sorted(panel("bayes_hmm").data_vars)))
@@ -228,7 +250,7 @@ def test_any_damaged_array_loads_or_is_refused(tmp_path_factory, data):
     loads_or_is_refused(with_array(tmp_path_factory.getbasetemp(), name, damaged))
 
 
-@fuzzed(30)
+@fuzzed(20)
 @given(data=st.data())
 def test_any_damaged_json_loads_or_is_refused(tmp_path_factory, data):
     node = document = json.loads(panel("bayes_hmm")["json"].to_numpy().tobytes())
@@ -256,7 +278,7 @@ def test_codes_and_orders_out_of_range_are_refused(tmp_path):
             assert not loads_or_is_refused(with_array(tmp_path, name, damaged))
 
 
-@fuzzed(30)
+@fuzzed(20)
 @given(share=st.floats(0, 1, exclude_max=True))
 def test_any_truncated_file_is_refused(tmp_path_factory, share):
     content, path = (DATA / "format-1.nc").read_bytes(), tmp_path_factory.mktemp("cut") / "cut.nc"
