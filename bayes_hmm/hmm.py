@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_hmm import renumbering
 from bayes_hmm.arguments import check_count, generator
 from bayes_hmm.data import Sequences, read
 from bayes_hmm.data.reading import MAX_STEPS, aligned
@@ -119,6 +120,17 @@ class HMM:
     def terminal(self) -> tuple | None:
         """The terminal states, if there are any."""
         return self._structure.terminal_states
+
+    def renamed(self, names: Sequence | dict) -> "HMM":
+        """Return this model with a list of new names for its states, or a dict from old to new."""
+        return self._moved(np.arange(self.n_states), names)
+
+    def reordered(self, order: Sequence) -> "HMM":
+        """Return this model with its states in `order`. They keep any names."""
+        return self._moved(renumbering.order_of(self._structure, order))
+
+    def _moved(self, order: np.ndarray, names: Any = None) -> "HMM":
+        return HMM(*renumbering.arguments(self._structure, self._values, order, names))
 
     def _engine(self, y: Any, data: dict[str, Any]) -> Engine:
         structure = self._structure

@@ -16,12 +16,13 @@ from bayes_hmm.data.values import Labels, chunks
 from bayes_hmm.emissions import Family
 from bayes_hmm.emissions.family import check_family
 from bayes_hmm.parameters.chains import Generator, Stationary
-from bayes_hmm.parameters.domains import Axis, Probabilities, Typical
+from bayes_hmm.parameters.domains import Axis, Count, Probabilities, Typical
 from bayes_hmm.parameters.labelled import Labelled, in_order, names_along
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.specs import Rates, Regression, frozen, shape_of
 from bayes_hmm.parameters.terminal import absorbing, for_every_state, never_first, terminal_mask
+from bayes_hmm.parameters.variables import blanked
 from bayes_hmm.programs import Arrays, Symbols
 
 MAX_STATES = MAX_WIDTH
@@ -305,6 +306,14 @@ class Structure:
     def export(self, values: Arrays) -> tuple[Any, Any, Family]:
         """The initial law, transitions and emission with these numbers."""
         specs = {name: parameter.export(values) for name, parameter in self.parameters.items()}
+        for name, x in specs.items():
+            # A family refuses NaN for a number of trials.
+            if (
+                self.mortal
+                and isinstance(x, np.ndarray)
+                and not isinstance(self.slots[name].domain, Count)
+            ):
+                specs[name] = blanked(x, self.terminal, x.ndim)
         return (
             self.initial.export(values),
             self.transition.export(values),

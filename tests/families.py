@@ -74,15 +74,15 @@ class Scalar:
         density = self.law.logpmf if self.discrete else self.law.logpdf
         return np.where(np.isnan(y), 0.0, density(y))
 
-    def mid_cdf(self, y):
-        return self.law.cdf(y) - self.discrete * np.exp(self.log_density(y)) / 2
+    def mid_cdf(self, y, share=0.5):
+        return self.law.cdf(y) - self.discrete * np.exp(self.log_density(y)) * (1 - share)
 
 
 class Angle(Scalar):
     def __init__(self, mu, kappa):
         super().__init__(stats.vonmises(kappa, mu), mean=np.nan)
 
-    def mid_cdf(self, y):
+    def mid_cdf(self, y, share=0.5):
         return self.law.cdf(y) - self.law.cdf(-np.pi)
 
 
@@ -96,9 +96,9 @@ class Hurdle:
         above = np.log(self.psi) * ~np.isnan(y) + self.positive.log_density(y)
         return np.where(y == 0, np.log(1 - self.psi), above)
 
-    def mid_cdf(self, y):
+    def mid_cdf(self, y, share=0.5):
         above = 1 - self.psi + self.psi * self.positive.mid_cdf(y)
-        return np.where(y == 0, (1 - self.psi) / 2, above)
+        return np.where(y == 0, (1 - self.psi) * share, above)
 
 
 class NormalVector:
@@ -115,7 +115,7 @@ class NormalVector:
     def log_density(self, y):
         return np.array([self._row(row) for row in y])
 
-    def mid_cdf(self, y):
+    def mid_cdf(self, y, share=0.5):
         return stats.norm.cdf(y, self.mean, np.sqrt(self.cov.diagonal()))
 
 
@@ -133,8 +133,8 @@ class CountVector:
     def log_density(self, y):
         return np.array([self._row(row) for row in y])
 
-    def mid_cdf(self, y):
-        return Scalar(stats.binom(self.n, self.p)).mid_cdf(y)
+    def mid_cdf(self, y, share=0.5):
+        return Scalar(stats.binom(self.n, self.p)).mid_cdf(y, share)
 
 
 class Mixed:
@@ -146,8 +146,8 @@ class Mixed:
         each = np.column_stack([law.log_density(y) for law in self.laws])
         return logsumexp(each, 1, b=self.weights)
 
-    def mid_cdf(self, y):
-        return np.stack([law.mid_cdf(y) for law in self.laws], -1) @ self.weights
+    def mid_cdf(self, y, share=0.5):
+        return np.stack([law.mid_cdf(y, share) for law in self.laws], -1) @ self.weights
 
 
 class Product:
@@ -163,8 +163,8 @@ class Product:
     def log_density(self, y):
         return sum(law.log_density(part) for law, part in self._parts(y))
 
-    def mid_cdf(self, y):
-        return np.column_stack([law.mid_cdf(part) for law, part in self._parts(y)])
+    def mid_cdf(self, y, share=0.5):
+        return np.column_stack([law.mid_cdf(part, share) for law, part in self._parts(y)])
 
 
 def gamma(mu, sigma):

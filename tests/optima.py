@@ -29,7 +29,8 @@ def switching(y, mu, n_states=2, **data):
 
 def fedfunds(frame, formula=None, first=0, n_states=2):
     mu, frame = formula and bh.Regression(formula, lags=1), frame[first:]
-    return switching(frame["fedfunds"], mu, n_states, covariates=frame)
+    covariates = None if formula in (None, "1") else frame
+    return switching(frame["fedfunds"], mu, n_states, covariates=covariates)
 
 
 def hamilton_gnp(frame):

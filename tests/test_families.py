@@ -59,8 +59,20 @@ def test_pseudo_residuals_match_scipy(case):
             case.hmm.pseudo_residuals(y)
         return
     weights = np.exp(Enumeration(INITIAL, TRANSITION, case.log_density(y)).held_out)
-    upto = np.einsum("tk,kt...->t...", weights, np.array([x.mid_cdf(y) for x in case.laws]))
-    np.testing.assert_allclose(case.hmm.pseudo_residuals(y), stats.norm.ppf(upto), atol=1e-7)
+
+    def upto(y, share):
+        each = np.array([x.mid_cdf(y, share) for x in case.laws])
+        return np.einsum("tk,kt...->t...", weights, each)
+
+    chance = upto(y, 0) + np.random.default_rng(4).random(y.shape) * (upto(y, 1) - upto(y, 0))
+    for at in case.hmm.emission.angles():  # They count from opposite the mean direction.
+        laws = [x.laws[at[0]].law if at else x.law for x in case.laws]
+        pulls = [x.expect(lambda angle: np.exp(1j * angle), complex_func=True) for x in laws]
+        start = y.copy()
+        start[:, *at] = np.angle(-(weights @ pulls))
+        chance[:, *at] = (chance - upto(start, 0))[:, *at] % 1
+    found = case.hmm.pseudo_residuals(y, random_seed=4)
+    np.testing.assert_allclose(found, stats.norm.ppf(chance), atol=1e-7)
 
 
 def assert_recovered(fitted, case, gain, n_parameters):

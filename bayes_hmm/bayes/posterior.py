@@ -1,7 +1,7 @@
 """The questions that follow a fit, answered with the parameters' uncertainty."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,9 @@ import pymc as pm
 import xarray as xr
 from scipy.special import logsumexp
 
+from bayes_hmm import renumbering
 from bayes_hmm.arguments import check_count, generator
-from bayes_hmm.bayes import checks, predictive, relabel, tables, trace
+from bayes_hmm.bayes import checks, predictive, relabel, renaming, tables, trace
 from bayes_hmm.bayes import draws as over
 from bayes_hmm.bayes.draws import Band, Draws
 from bayes_hmm.bayes.handwritten import Handwritten
@@ -136,7 +137,10 @@ class Posterior:
     def model(self) -> pm.Model:
         """The PyMC model."""
         if self._make_model is None:
-            raise AttributeError("A loaded posterior has no PyMC model; bh.build_model makes one")
+            raise AttributeError(
+                "A posterior that was loaded, renamed or reordered has no PyMC model; "
+                "bh.build_model makes one"
+            )
         return self._make_model()
 
     @property
@@ -150,6 +154,31 @@ class Posterior:
     @property
     def terminal(self) -> tuple | None:
         return self._structure.terminal_states
+
+    def renamed(self, names: Sequence | dict) -> "Posterior":
+        """Return these draws with a list of new names for the states, or a dict from old to new."""
+        return self._moved(np.arange(self.n_states), names)
+
+    def reordered(self, order: Sequence) -> "Posterior":
+        """Return these draws with the states in `order`. They keep any names."""
+        return self._moved(renumbering.order_of(self._structure, order))
+
+    def _moved(self, order: np.ndarray, names: Any = None) -> "Posterior":
+        if (
+            self._dataset.whole
+            or not set(self._draws.stored) <= set(self._structure.variables)
+            or self._names != list(self._draws.stored)
+        ):
+            raise ValueError(
+                "The states of a hand-written model take their names from its coords. Change "
+                "those, or use point_estimate()"
+            )
+        mean = self.point_estimate()._moved(order, names)
+        dataset, idata, draws = renaming.moved(self._dataset, self.idata, self._draws, mean, order)
+        new = self._of(dataset, idata, None, draws, self._name)
+        new._rivals, new._log_densities = self._rivals, self._log_densities
+        new.modes = [(score, hmm._moved(order, names)) for score, hmm in self.modes]
+        return new
 
     def summary(self, **options: Any) -> pd.DataFrame:
         """Return ArviZ's summary table; `options` go to `arviz.summary`."""

@@ -11,14 +11,10 @@ from bayes_hmm.parameters.domains import Angle, Axis
 from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.programs import Arrays
+from bayes_hmm.renumbering import renumbered, state_axes
 from bayes_hmm.structure import ALLOWED, OBSERVED, Structure
 from bayes_hmm.training.order import usual_order
-from bayes_hmm.training.symmetry import (
-    against_first_state,
-    exchangeable,
-    renumbered,
-    state_axes,
-)
+from bayes_hmm.training.symmetry import against_first_state, exchangeable
 
 _PROBES = 48
 _STAY_WEIGHT = 0.3  # Stickiness decides only between states that emit alike.

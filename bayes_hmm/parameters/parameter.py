@@ -8,11 +8,11 @@ from pytensor.tensor import TensorVariable
 
 from bayes_hmm.data import Sequences
 from bayes_hmm.parameters.covariance import Covariance
-from bayes_hmm.parameters.domains import Angle, Axis, Count, Domain, Typical
+from bayes_hmm.parameters.domains import Angle, Axis, Domain, Typical
 from bayes_hmm.parameters.entries import Entries
 from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.specs import Shared, is_prior
-from bayes_hmm.parameters.variables import Variable, blanked
+from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.programs import Arrays, Key, Symbols
 
 
@@ -71,7 +71,7 @@ class Plain(Parameter):
         **options: Any,
     ) -> None:
         self.name, self.shape = name, tuple(axis.size for axis in axes)
-        self.shared, self.silent = isinstance(spec, Shared), silent
+        self.shared = isinstance(spec, Shared)
         if self.shared:
             axes, spec, silent = axes[1:], spec.prior, None
         known, prior = (None, spec) if is_prior(spec) else (spec, None)
@@ -95,5 +95,4 @@ class Plain(Parameter):
         x = self.array(values)
         if isinstance(self.variable.domain, Angle):
             x = np.where(self.variable.free, Angle.wrapped(x), x)
-        is_setting = isinstance(self.variable.domain, Count)  # Its family refuses NaN.
-        return x if is_setting else blanked(x, self.silent, x.ndim)
+        return x

@@ -18,13 +18,14 @@ from bayes_hmm.parameters import domains
 from bayes_hmm.parameters.parameter import Plain
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.specs import Rates, Regression, Shared
+from bayes_hmm.renumbering import renumbered
 from bayes_hmm.structure import Structure
 from bayes_hmm.training.order import usual_order
 from bayes_hmm.training.result import FitResult, warn_about, warn_if_identical
 from bayes_hmm.training.run import LIMIT, Run, advance
 from bayes_hmm.training.search import default_starts, degenerate, progress, search
 from bayes_hmm.training.steps import Trainer, Values
-from bayes_hmm.training.symmetry import exchangeable, renumbered
+from bayes_hmm.training.symmetry import exchangeable
 
 _CELLS_PER_TICK = 10_000_000
 

@@ -11,11 +11,11 @@ import pandas as pd
 
 from bayes_hmm.hmm import HMM
 from bayes_hmm.parameters.covariance import Covariance
+from bayes_hmm.renumbering import state_axes
 from bayes_hmm.structure import Structure
 from bayes_hmm.training.run import Run
 from bayes_hmm.training.search import degenerate
 from bayes_hmm.training.steps import Trainer, Values
-from bayes_hmm.training.symmetry import state_axes
 
 # The fits are wrapped by a context manager. A prefix must be shorter than the file's name.
 _INNER = f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__.removesuffix("py")

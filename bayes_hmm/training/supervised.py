@@ -14,6 +14,7 @@ from bayes_hmm.data.values import count_from_zero, distinct
 from bayes_hmm.emissions import Family
 from bayes_hmm.emissions.family import check_family
 from bayes_hmm.hmm import HMM
+from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.structure import ALLOWED
 from bayes_hmm.training.baum_welch import refuse_group_terms, training_data
 from bayes_hmm.training.result import warn, warn_about
@@ -70,6 +71,8 @@ def supervised(
     structure = dataset.structure
     trainer = Trainer(dataset, pseudocount=pseudocount, compiled=False)
     refuse_group_terms(structure)
+    if pseudocount and not any(isinstance(v, Simplex) and v.closed_form for v in structure.learned):
+        raise ValueError("pseudocount= is for plain rows of probabilities, and none is learned")
     allowed = dataset.inputs.steps.pop(ALLOWED)
     for step in np.flatnonzero(allowed.sum(1) > 1)[:1]:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Which states are interchangeable, and renumbering them."""
+"""Which states are interchangeable."""
 
 from collections.abc import Callable
 
@@ -8,30 +8,9 @@ from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.space import Space
-from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.programs import Arrays
+from bayes_hmm.renumbering import renumbered, reordered, state_axes
 from bayes_hmm.structure import ALLOWED, Structure
-
-
-def state_axes(variable: Variable) -> list[int]:
-    return [i for i, axis in enumerate(variable.axes) if axis.name in ("state", "next_state")]
-
-
-def reordered(x: np.ndarray, axes: list[int], order: np.ndarray) -> np.ndarray:
-    for axis in axes:
-        x = x.take(order, axis)
-    return x
-
-
-def renumbered(structure: Structure, values: Arrays, order: np.ndarray) -> dict[str, np.ndarray]:
-    """New state i is old state ``order[i]``."""
-    moved = {
-        name: reordered(x, state_axes(structure.variables[name]), order)
-        for name, x in values.items()
-    }
-    if (name := against_first_state(structure)) in moved:
-        moved[name] = moved[name] - moved[name][0]
-    return moved
 
 
 def against_first_state(structure: Structure) -> str | None:

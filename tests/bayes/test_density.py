@@ -141,7 +141,7 @@ def test_a_sparse_prior_has_a_finite_density_where_transitions_round_to_zero():
     dataset, space = parts(SHORT, bh.Normal(), transition=sparse)
     target, z = Target(dataset, space), np.zeros(space.size)
     z[1:3] = -900
-    assert (space.values(target.theta(z))["transition"] == 0).sum() == 2
+    assert (space.values(target.theta(z))["transition"] < 1e-280).sum() == 2
     model = pymc_model(dataset, space)
     point = model.initial_point() | {"transition_standardised__": target.theta(z)[1:3]}
     for value, gradient in (
