@@ -82,6 +82,7 @@ def test_rows_with_names_are_matched_by_them():
         {"v": table["v"][::-1], "u": table["u"]},
         table.to_xarray().assign_coords(site=("index", list("abc"))),
         xr.DataArray(table).T,
+        list(xr.DataArray(table)),
         pl.Series(np.column_stack([U, V])),
     ):
         assert VECTORS.log_likelihood(y) == pytest.approx(exact_rows())
@@ -159,6 +160,8 @@ def _panel(ids):
         (_dated(), {"covariates": {"x": _dated(SHUFFLE)}}),
         (_dated(), {"covariates": _dated(SHUFFLE).rename("x").to_xarray().to_dataset()}),
         (_dated(), {"covariates": _dated(SHUFFLE).shift(1, freq="D").to_frame("x")}),
+        (_dated(), {"groups": _dated().set_axis(DAYS.date).iloc[SHUFFLE]}),
+        (_dated(), {"groups": _dated(SHUFFLE).tz_localize("UTC")}),
         (_dated().to_xarray(), {"known_states": _dated(SHUFFLE)}),
         (_dated(), {"times": _dated(SHUFFLE).to_xarray()}),
         (_dated(), {"groups": {"id": _dated(SHUFFLE)}}),
@@ -320,6 +323,9 @@ EIGHT = pd.DataFrame({"activity": Y[:8], "x": 1.0})
         (pd.Series(["0.1", None, "(2.5)"]), {}, r"step 2 is '\(2.5\)', which is text"),
         (SIX[:2], {"groups": ["ann", "ann "]}, "'ann' and 'ann ' look the same"),
         (SIX[:2], {"groups": {"id": ["\xe9", "e\u0301"], "day": 1}}, "look the same"),
+        (SIX[:2], {"times": [np.datetime64("1500"), np.datetime64(1, "ns")]}, "1500"),
+        (SIX[:2], {"groups": [{1}, {2}]}, "one label for each row"),
+        (list(EIGHT.groupby("x")), {}, "pass only the rows"),
         (SIX[:2], {"times": []}, "times has 0 values"),
         (SIX[:2], {"known_states": [{0, 1}, 0]}, "step 0 is {0, 1}"),
     ],
@@ -340,7 +346,7 @@ def test_vectors_with_one_name_twice_or_keyed_by_sequence_are_refused():
 def test_groups_may_be_tuples_a_multiindex_or_several_names():
     table = pd.DataFrame({"id": list("abab"), "day": [1, 1, 1, 2]})
     keys = pd.MultiIndex.from_frame(table)
-    for groups in (keys.tolist(), keys, ["id", "day"]):
+    for groups in (keys.tolist(), keys, ["id", "day"], [table["id"], table["day"]]):
         data = read(SIX[:4], 0, groups=groups, covariates=table)
         assert data.names.tolist() == [("a", 1), ("b", 1), ("b", 2)]
         assert data.order.tolist() == [0, 2, 1, 3]

@@ -12,7 +12,7 @@ from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 from scipy.sparse import issparse
 
 from bayes_hmm.data.sequences import ONE_SEQUENCE, Sequences
-from bayes_hmm.data.tables import as_pandas, has_index, time_dim
+from bayes_hmm.data.tables import as_pandas, has_index, row_labels, time_dim
 from bayes_hmm.data.values import Raw
 
 _SEVERAL_COLUMNS = (
@@ -62,7 +62,7 @@ def _opened(y: Any, ndim: int, name: str) -> tuple[Any, bool]:
         return found, has_index(y)
     if isinstance(found, list | tuple):
         if ndim and found and all(_is_named_row(row) for row in found):
-            return pd.DataFrame([dict(row) for row in found]), False
+            return pd.DataFrame([dict(as_pandas(row, name)) for row in found]), False
         return found, False
     return found if isinstance(found, np.ma.MaskedArray) else np.asarray(found), False
 
@@ -82,7 +82,8 @@ def _check_container(y: Any, ndim: int, name: str) -> None:
             f"Select one column, or pass list({name}.values()) if they are separate sequences"
         )
     if not _is_nested(y):
-        raise ValueError(f"{name} must be a sequence of observations, not {reprlib.repr(y)}")
+        what = "observations" if name == "y" else "values, one for each step"
+        raise ValueError(f"{name} must be a sequence of {what}, not {reprlib.repr(y)}")
 
 
 def _is_nested(x: Any) -> bool:
@@ -93,7 +94,8 @@ def _is_nested(x: Any) -> bool:
 
 
 def _is_named_row(row: Any) -> bool:
-    return isinstance(row, pd.Series) and row.index.inferred_type == "string"
+    labels = row_labels(row)
+    return labels is not None and getattr(row, "ndim", 2) == 1 and labels.inferred_type == "string"
 
 
 def _are_tuples(labels: Any) -> bool:
@@ -147,8 +149,10 @@ def _several(parts: list, ndim: int, name: str) -> Sequences:
             f"Sequence {number} has {arrays[number].shape[1]} columns, "
             f"but sequence 0 has {arrays[0].shape[1]}"
         )
-    kinds = {x.dtype.kind for x in arrays}
-    if len(kinds) > 1 and not kinds <= set("biuf"):  # NumPy would turn numbers into text or times.
+    dtypes = {x.dtype for x in arrays}
+    kinds = {x.kind for x in dtypes}
+    if len(dtypes) > 1 and not (kinds <= set("biuf") or kinds == {"U"}):
+        # NumPy would turn numbers into text or times, and let dates overflow a finer unit.
         arrays = [_as_objects(x) for x in arrays]
     values = np.concatenate(arrays)
     return Sequences(raw._replace(values=values), lengths.cumsum() - lengths, "list", index)
@@ -168,6 +172,8 @@ def _each(parts: list, ndim: int, name: str) -> tuple[list[Raw], list[pd.Index |
             raise ValueError(
                 f"{name} mixes sequences with single values: item {number} is {given!r}"
             )
+        if isinstance(given, tuple) and any(map(has_index, given)):
+            raise ValueError(f"{name} holds a groupby's pairs of key and rows; pass only the rows")
         part, labelled = _opened(given, ndim, f"{name}[{number}]")
         if isinstance(part, pd.DataFrame):
             columns = part.columns if columns is None else columns
@@ -232,6 +238,8 @@ def _as_array(y: Any, ndim: int) -> np.ndarray:
     types = set(map(type, y))
     if ndim == 0 and tuple in types and _are_tuples(y):
         return np.fromiter(y, object, len(y))
+    if np.datetime64 in types and len({getattr(x, "dtype", None) for x in y}) > 1:
+        return np.fromiter(y, object, len(y))  # NumPy would let dates overflow a finer unit.
     if any(issubclass(kind, np.ma.MaskedArray) for kind in types):
         y = [x.tolist() if isinstance(x, np.ma.MaskedArray) else x for x in y]  # Masked is None.
     try:

@@ -22,7 +22,7 @@ def check_same_order(name: str, given: Indices, wanted: Indices, other: str = "y
     if not given or not wanted:
         return
     pairs = list(zip(given, wanted, strict=True)) if len(given) == len(wanted) else []
-    if pairs and all(a is None or b is None or a.equals(b) for a, b in pairs):
+    if pairs and all(a is None or b is None or _is_same(a, b) for a, b in pairs):
         return
     if len(pairs) != 1:
         pairs.append((joined(given), joined(wanted)))
@@ -33,15 +33,27 @@ def check_same_order(name: str, given: Indices, wanted: Indices, other: str = "y
         )
 
 
+def _is_same(a: pd.Index, b: pd.Index) -> bool:
+    return a.dtype == b.dtype and a.equals(b)
+
+
 def _is_reordered(a: pd.Index, b: pd.Index) -> bool:
-    if len(a) != len(b) or a.nlevels != b.nlevels or a.equals(b):
+    if len(a) != len(b) or a.nlevels != b.nlevels or _is_same(a, b):
         return False
     if a.nlevels > 1 and set(a.names) == set(b.names) and len(set(a.names)) == a.nlevels:
         a = a.reorder_levels(b.names)
+    if a.dtype != b.dtype:
+        a, b = _in_utc(a), _in_utc(b)
     in_b, in_a = a.isin(b), b.isin(a)
     if a.dtype.kind in "iu" and not (in_b.all() and in_a.all()):
         return False  # Row numbers that only overlap are those of different tables.
     return bool(a[in_b].tolist() != b[in_a].tolist() and in_b.sum() == in_a.sum())
+
+
+def _in_utc(index: pd.Index) -> pd.Index:
+    """Dates of any type as timestamps; anything else as it is."""
+    is_dates = pd.api.types.infer_dtype(index).startswith("date")
+    return pd.to_datetime(index, utc=True) if is_dates else index
 
 
 def check_among(y: Any, **others: Any) -> None:
@@ -59,7 +71,7 @@ def check_among(y: Any, **others: Any) -> None:
         columns = given.items() if isinstance(given, Mapping) else [(None, given)]
         for key, x in columns:
             index = row_labels(x)
-            if index is not None and not index.equals(pd.RangeIndex(len(index))):  # The default.
+            if index is not None and not _is_same(index, pd.RangeIndex(len(index))):  # The default.
                 indices[name if key is None else f"{name}[{key!r}]"] = index
     first = next(iter(indices), "")
     for name, index in indices.items():
@@ -120,7 +132,7 @@ def _as_times(level: pd.Index) -> pd.Index | None:
         return (
             pd.to_datetime(level, format="ISO8601", errors="coerce", utc=True) if is_iso else None
         )
-    if level.dtype == object and pd.api.types.infer_dtype(level).startswith("date"):
-        return pd.to_datetime(level, utc=True)
+    if level.dtype == object:
+        level = _in_utc(level)
     comparable = level.dtype != object or isinstance(level, xr.CFTimeIndex)
     return level if comparable and is_timed(level) else None

@@ -192,6 +192,10 @@ def _check_spelling(names: pd.Index) -> None:
 
 def _group_codes(data: Sequences, groups: Any) -> tuple[np.ndarray, pd.Index]:
     """Each row's group, or -1 if that is missing, and the names of the groups."""
+    if _is_list_of_keys(groups, data.n_steps):
+        names = [getattr(x, "name", None) for x in groups]
+        codes, keys = _group_codes(data, dict(enumerate(groups)))
+        return codes, keys.set_names(names)
     labels = _named(groups, "groups", data)
     if isinstance(labels, xr.Dataset):
         labels = labels.reset_coords(drop=True)
@@ -205,5 +209,14 @@ def _group_codes(data: Sequences, groups: Any) -> tuple[np.ndarray, pd.Index]:
         return aligned(codes, "groups", data), keys.set_names(named)
     name = groups if isinstance(groups, str) else getattr(labels, "name", None)
     values = aligned(labels.array if isinstance(labels, pd.Series) else labels, "groups", data)
-    codes, names = pd.factorize(values)
-    return codes, pd.Index(names, name=name, tupleize_cols=False)
+    try:
+        codes, found = pd.factorize(values)
+    except TypeError as error:
+        raise TypeError(f"groups must hold one label for each row: {error}") from None
+    return codes, pd.Index(found, name=name, tupleize_cols=False)
+
+
+def _is_list_of_keys(groups: Any, n_steps: int) -> bool:
+    """Several whole columns, as pandas' groupby takes them."""
+    is_several = isinstance(groups, list) and len(groups) > 1
+    return is_several and all(getattr(x, "shape", None) == (n_steps,) for x in groups)

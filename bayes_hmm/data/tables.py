@@ -171,6 +171,8 @@ def _from_narwhals(column: nw.Series) -> pd.Series:
         return pd.Series(pd.Categorical(column.to_numpy(), dtype.categories), name=name)
     if isinstance(dtype, nw.Categorical) and column.implementation.is_pyarrow():
         return column.to_native().to_pandas().rename(name)  # `to_numpy` fills in its gaps.
+    if dtype in (nw.Int128, nw.UInt128):
+        return pd.Series(column.to_list(), name=name, dtype=object)
     if dtype.is_integer() and column.null_count():  # Floats would round long identifiers.
         whole = column.fill_null(0).to_numpy()
         return pd.Series(pd.arrays.IntegerArray(whole, column.is_null().to_numpy()), name=name)
