@@ -33,11 +33,11 @@ class Program:
 
     @graphs_in_float64()
     def __init__(self, build: Build, fixed: Arrays, long: Arrays) -> None:
-        symbols = {name: _symbol(name, x, np.shape(x)) for name, x in fixed.items()}
-        symbols |= {name: _symbol(name, x, (None, *x.shape[1:])) for name, x in long.items()}
+        symbols = {name: _like(name, x, np.shape(x)) for name, x in fixed.items()}
+        symbols |= {name: _like(name, x, (None, *x.shape[1:])) for name, x in long.items()}
         outputs = [pt.as_tensor_variable(x) for x in build(dict(symbols))]
         used = set(graph_inputs(outputs))
-        self.names = [name for name, symbol in symbols.items() if symbol in used]
+        self.names = [name for name, x in symbols.items() if x in used]
         inputs = [symbols[name] for name in self.names]
         self.kernel: Kernel | None
         try:
@@ -95,9 +95,14 @@ def stabilised(x: Any, *inputs: TensorVariable) -> Any:
     return outputs if isinstance(x, list) else outputs[0]
 
 
-def _symbol(name: str, x: np.ndarray, shape: tuple) -> TensorVariable:
+def symbol(name: str, shape: Sequence[int | None], dtype: str = "float64") -> TensorVariable:
+    """Unlike `pt.tensor`, this takes any name, also one that NumPy would read as a dtype."""
+    return pt.TensorType(dtype, shape)(name)
+
+
+def _like(name: str, x: np.ndarray, shape: tuple) -> TensorVariable:
     whole = x.dtype.kind in "biu" and x.dtype != np.uint64  # Kernels leave that type to Python.
-    return pt.tensor(name, dtype=x.dtype.name if whole else "float64", shape=shape)
+    return symbol(name, shape, x.dtype.name if whole else "float64")
 
 
 def _with_pytensor(inputs: list, outputs: list) -> Callable:

@@ -82,6 +82,22 @@ assert pytensor.function([x], x + 1e-12, mode="JAX")(y)[1] == y[1] + 1e-12
     run(MODEL + program)
 
 
+def test_sampling_in_jax_leaves_it_as_it_was():
+    pytest.importorskip("jax")
+    program = """
+import os, jax, pymc as pm
+from bayes_hmm.core.precision import sampling_in_float64
+
+model, flags = bh.build_model([0.1, 4.2, 3.9, 0.3], bh.Normal(), 2), os.environ.get("XLA_FLAGS")
+with sampling_in_float64(backend="jax"):
+    idata = pm.sample(5, tune=5, chains=1, model=model, backend="jax", progressbar=False)
+mu = idata.posterior["mu"]
+assert (mu != mu.astype("float32")).all() and jax.numpy.ones(1).dtype == "float32"
+assert os.environ.get("XLA_FLAGS") == flags and len(jax.devices("cpu")) == 1
+"""
+    run(MODEL + program)
+
+
 @pytest.mark.filterwarnings("ignore::bayes_hmm.FitWarning", "ignore:This process")
 def test_the_multiprocessing_backend():
     options = {"n_starts": 2, "random_seed": 1}

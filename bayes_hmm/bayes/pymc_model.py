@@ -43,7 +43,12 @@ class Standardised(Transform):
 
     @graphs_in_float64()
     def log_jac_det(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
-        return self.variable.constrain(value * self.scales, self.constants).log_jacobian
+        part = self.variable.constrain(value * self.scales, self.constants)
+        if not _is_sparse(self.variable):
+            return part.log_jacobian
+        # PyMC scores the probabilities, which underflow in the prior's long tail. Add what it lost.
+        lost = part.log_prior - self.variable.log_prior(part.value, self.constants)
+        return part.log_jacobian + lost
 
 
 class ObservedRV(RandomVariable):
@@ -125,13 +130,18 @@ def pymc_model(dataset: Dataset, space: Space, scales: np.ndarray | None = None)
     return model
 
 
+def _is_sparse(variable: Variable) -> bool:
+    """Whether its draws can round to zero, where PyMC's Dirichlet has no density."""
+    if not isinstance(variable, Simplex) or variable.prior is not None:
+        return False
+    return bool((variable.concentration < 1).any())
+
+
 def _register(
     model: pm.Model, variable: Variable, c: Symbols, anchor: np.ndarray, scales: np.ndarray
 ) -> TensorVariable:
     prior = variable.distribution(c)
-    # A sparse prior's draws can round to zero, where PyMC's Dirichlet has no density.
-    sparse = isinstance(variable, Simplex) and (variable.concentration < 1).any()
-    if prior is None or sparse:  # Known or tied entries make it no standard distribution.
+    if prior is None or _is_sparse(variable):  # Known or tied entries make it no standard one.
         prior = pm.CustomDist.dist(
             dist=lambda size: pt.specify_shape(variable.draw(c), variable.shape),
             logp=lambda value: variable.log_prior(value, c),

@@ -138,7 +138,7 @@ class Family:
     def _symbols(self) -> Symbols:
         """Parameters for any number of states."""
         shapes = {name: [axis.size for axis in x.axes] for name, x in self.slots().items()}
-        return {name: pt.tensor(name, shape=(1, None, *x)) for name, x in shapes.items()}
+        return {name: programs.symbol(name, (1, None, *x)) for name, x in shapes.items()}
 
     def _density_graph(self) -> TensorVariable:
         p, y = self._symbols(), pt.tensor("y:", shape=(None, 1, *[None] * self.ndim))
@@ -287,7 +287,7 @@ class Family:
                 refuse_outdated(key)
                 if len(_samplers) >= _KEPT_SAMPLERS:
                     _samplers.clear()
-                inputs = {name: pt.tensor(name, shape=(None,) * x.ndim) for name, x in p.items()}
+                inputs = {name: programs.symbol(name, (None,) * x.ndim) for name, x in p.items()}
                 function = _samplers[key] = sampler(list(inputs.values()), self.dist(**inputs))
         return function(rng, *p.values())
 
