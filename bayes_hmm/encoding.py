@@ -1,5 +1,6 @@
 """Values as JSON's types, and back. Anything that JSON has no type for is a dict with a "type"."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -206,6 +207,15 @@ def _labels(labels: list, dtype: str | None, name: Any) -> pd.Index:
     return pd.Index(labels, dtype, name=name, tupleize_cols=False)
 
 
+def _complete(family: Family) -> Family:
+    """A count of symbols costs a file nothing, so it must not size an array that the file lacks."""
+    for name, slot in family.slots().items():
+        needed = math.prod(axis.size for axis in slot.axes)
+        if not isinstance(slot.spec, Regression) and np.size(slot.spec) < needed:
+            raise ValueError(f"its {name} is incomplete")
+    return family
+
+
 def rebuilt(x: Any, own_families: Mapping[str, type], makers: Makers = MAKERS) -> Any:
     """The inverse of `plain`. It builds only the classes that it is given or knows."""
     if isinstance(x, list):
@@ -224,7 +234,7 @@ def rebuilt(x: Any, own_families: Mapping[str, type], makers: Makers = MAKERS) -
             raise ValueError(
                 f"it uses the family {x['name']!r}. Pass that class: bh.load(path, families=[...])"
             )
-        return known[x["name"]](**value)
+        return _complete(known[x["name"]](**value))
     if kind == "table":
         return _table(value, x["rows"])
     if kind not in makers:

@@ -188,6 +188,12 @@ def test_a_formula_in_a_file_cannot_explode(formula, version, tmp_path):
         loaded(with_formula(formula, version), tmp_path)
 
 
+def test_a_count_in_a_file_does_not_size_an_array(tmp_path):
+    emission = {"type": "family", "name": "Categorical", "value": {"symbols": 10**6}}
+    with pytest.raises(ValueError, match="model.json.*p is incomplete"):
+        loaded(OLD["models"][0]["file"] | {"emission": emission}, tmp_path)
+
+
 ROUNDS = 200
 JUNK = [None, True, -1, 0, 3, 10**6, 10**12, 10**400, 0.5, 1e308, "", "x", [], [[]], [1], {}]
 

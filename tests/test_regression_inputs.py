@@ -69,6 +69,15 @@ def test_a_fit_leaves_out_the_rows_that_nothing_reads(tmp_path):
     assert found == hmm.log_likelihood(GAPPY, covariates=frame)
 
 
+@pytest.mark.parametrize("filler", [np.nan, 0, 9999, -1e300])
+def test_a_code_for_missing_does_not_spoil_the_fit(filler):
+    counts = np.random.default_rng(0).poisson(np.exp(2 * Z + FRAME["x"]))
+    family, frame = bh.Poisson(R("x")), FRAME.assign(x=FRAME["x"].mask(FIRSTS, filler))
+    found = bh.supervised(np.where(FIRSTS, np.nan, counts), Z, family, covariates=frame)
+    expected = bh.supervised(counts[~FIRSTS], Z[~FIRSTS], family, covariates=FRAME[~FIRSTS])
+    assert_allclose(found.emission.mu.coefficients, expected.emission.mu.coefficients, atol=1e-5)
+
+
 @pytest.mark.parametrize("first", [0, 9])
 def test_a_level_that_only_first_rows_have_is_not_counted(first):
     states = np.random.default_rng(1).integers(0, 2, 200)

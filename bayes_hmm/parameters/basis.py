@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+_BLOCK = 1 << 14  # Rows at a time, so that long data is not copied whole.
 _WORST = 2e12  # The condition number beyond which a column is rounding error of the others.
 
 
@@ -24,21 +25,21 @@ class Basis(NamedTuple):
 
 def condensed(design: np.ndarray) -> np.ndarray:
     """A square matrix with the mean products of the design's columns, and last of a constant."""
-    n, size = len(design), design.shape[1] + 1
-    triangle = np.linalg.qr(np.column_stack([design, np.ones(n)]), "r") / np.sqrt(max(n, 1))
-    return np.pad(triangle, [(0, size - len(triangle)), (0, 0)])
+    triangle = np.zeros([design.shape[1] + 1] * 2)
+    for start in range(0, len(design), _BLOCK):
+        block = np.pad(design[start : start + _BLOCK], [(0, 0), (0, 1)], constant_values=1.0)
+        triangle = np.linalg.qr(np.concatenate([block, triangle]), "r")
+    return triangle / np.sqrt(len(design))
 
 
 def independent(columns: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Those of the columns in `order` that are no combination of the ones before them."""
-    from scipy.linalg import solve_triangular
-
     sizes = abs(columns).max(0)
     order = order[sizes[order] > 0]
     while len(order):
         triangle = np.linalg.qr(columns[:, order] / sizes[order], "r")
         triangle[np.diag_indices_from(triangle)] += 1e-30
-        inverse = solve_triangular(triangle, np.eye(len(order)))
+        inverse = np.linalg.inv(triangle)
         if (sound := (abs(inverse) < _WORST).all(0)).all():
             break
         order = np.delete(order, sound.argmin())
@@ -123,8 +124,6 @@ def _directions(
 
     Also the coefficients of each direction, as rows, and the logs of the columns' new lengths.
     """
-    from scipy.linalg import solve_triangular
-
     q, r = np.linalg.qr(columns[:, np.concatenate([before, terms])])
     q, r = q[:, len(before) :], r[len(before) :, len(before) :]
     turn = np.diag(np.sign(r.diagonal()))
@@ -132,4 +131,4 @@ def _directions(
         constant_first, sign = np.linalg.qr(ones[:, None], "complete")
         constant_first[:, 0] *= np.sign(sign[0, 0])
         turn = turn @ constant_first
-    return q @ turn, solve_triangular(r, turn).T, np.log(abs(r.diagonal()))
+    return q @ turn, np.linalg.solve(r, turn).T, np.log(abs(r.diagonal()))

@@ -11,6 +11,8 @@ from bayes_hmm.parameters.design import Design
 from bayes_hmm.parameters.expressions import FACTORS, LEARNED_FROM_DATA, Expression, is_numeric
 from bayes_hmm.parameters.syntax import Term, read_terms
 
+_REACH = 20  # In ranges of the rows that are used.
+
 type Locate = Callable[[int], str]
 
 
@@ -80,6 +82,16 @@ class Formula:
             needed |= ~frame[term.factor].duplicated().to_numpy()
         self.frame = frame[needed].reset_index(drop=True)
         self._filler = _plain(frame, complete[:1])
+        self._reach: tuple[np.ndarray, np.ndarray] | None = None
+
+    def set_reach(self, rows: Rows, used: np.ndarray | slice) -> None:
+        """From now on, also fill unused rows that lie far outside the `used` ones of these.
+
+        They hold a code such as 9999, whose predictor would overflow and spoil every gradient.
+        """
+        columns = [x[used] for x in (*rows.design.T, *rows.slopes.values())]
+        low, high = np.array([(x.min(), x.max()) for x in columns]).reshape(-1, 2).T
+        self._reach = low - _REACH * (high - low), high + _REACH * (high - low)
 
     def __reduce__(self) -> tuple:
         return Formula, (self.text, self.frame)
@@ -128,10 +140,13 @@ class Formula:
                 )
         kept = np.flatnonzero(~filled)
         matrix = self._matrix(_plain(frame, kept), len(kept))
-        if not (finite := np.isfinite(matrix)).all():
-            for row, column in np.argwhere(~finite & used[kept, None])[:1]:
+        if not (sound := np.isfinite(matrix)).all():
+            for row, column in np.argwhere(~sound & used[kept, None])[:1]:
                 self._refuse_value(column, matrix[row, column], locate(kept[row]))
-            filled[kept], matrix = ~finite.all(1), matrix[finite.all(1)]
+        if self._reach and len(idle := np.flatnonzero(~used[kept])):
+            sound[idle] = (self._reach[0] <= matrix[idle]) & (matrix[idle] <= self._reach[1])
+        if not sound.all():
+            filled[kept], matrix = ~sound.all(1), matrix[sound.all(1)]
         if filled.any():
             filler = matrix[0] if len(matrix) else self._matrix(self._filler, 1)[0]
             matrix, worked_out = np.tile(np.nan_to_num(filler), (n_rows, 1)), matrix

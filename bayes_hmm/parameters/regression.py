@@ -73,6 +73,7 @@ class Linear(Parameter):
             if self.lags and lagged is not None:
                 design = np.column_stack([design, lagged[:, : self.n_lag_terms]])
             read = slice(None) if used is None or not used.any() else used
+            self.formula.set_reach(rows, read)
             columns, slopes = condensed(design[read]), {k: x[read] for k, x in rows.slopes.items()}
             if prior is None and np.count_nonzero(~rows.filled) > len(self.terms):
                 known[self._unidentified(columns, design, rows.filled, known, shared)] = 0.0
