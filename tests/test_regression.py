@@ -74,7 +74,8 @@ def test_fedfunds_at_the_reference_parameters(reference, name):
     mu = bh.Regression(" + ".join(["1", *columns]), ordered, lags=lags)
     hmm = bh.HMM("stationary", model["A"], bh.Normal(mu, model["sd"][0]))
     frame = frame[model["first_modelled_row"] - lags :]
-    check_real(reference / "fedfunds", model, hmm, frame["fedfunds"], covariates=frame)
+    data = {"covariates": frame} if columns else {}
+    check_real(reference / "fedfunds", model, hmm, frame["fedfunds"], **data)
 
 
 def test_hamilton_gnp_at_the_reference_parameters(reference):

@@ -124,9 +124,8 @@ def test_group_slopes_do_not_depend_on_the_zero():
 @pytest.mark.parametrize("formula", ["year * treated", "year + I(year**2) + I(year**3)"])
 def test_uncentred_years_give_the_least_squares_posterior(formula):
     t, treated = RAW["year"] - 2010, RAW["treated"]
-    design = np.column_stack(
-        [t**0, t, *([treated, t * treated] if "*" in formula[:6] else [t**2, t**3])]
-    )
+    last = [treated, t * treated] if "treated" in formula else [t**2, t**3]
+    design = np.column_stack([t**0, t, *last])
     y = Y + design[:, -1] * (0.1 if "treated" in formula else 0.002)
     posterior = quick_fit(y, bh.Normal(R(formula), 1), 2, covariates=RAW, draws=500)
     draws = flat(posterior)["mu_coefficients"][..., -1]
