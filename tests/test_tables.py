@@ -62,6 +62,7 @@ def test_group_names_say_which_columns_they_came_from():
     assert read(y, 0, groups="id", covariates=table).names.names == ["id"]
     assert read(y, 0, groups=table["id"]).names.names == ["id"]
     assert read(y, 0, groups=pl.from_pandas(table)["id"]).names.names == ["id"]
+    assert read(y, 0, groups=table["id"].astype(pd.ArrowDtype(pa.string()))).names.names == ["id"]
     assert read(y, 0, groups=["b", "a", "b"]).names.names == [None]
     names = read(y, 0, groups=pl.from_pandas(table)).names
     assert (names.names, names.tolist()) == (["id", "day"], [("b", 1), ("a", 1)])

@@ -22,9 +22,8 @@ def storable(labels: Any, *, unique: bool = True) -> pd.Index:
 
     If `unique`, those that print alike, as 1 and "1" do, are told apart.
     """
-    index = (
-        _plain(labels) if isinstance(labels, pd.Index) else pd.Index(labels, tupleize_cols=False)
-    )
+    is_index = isinstance(labels, pd.Index)
+    index = _plain(labels) if is_index else pd.Index(labels, tupleize_cols=False)
     if isinstance(index, pd.PeriodIndex):
         return index.to_timestamp()
     if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
@@ -44,9 +43,7 @@ def _plain(index: pd.Index) -> pd.Index:
         return index
     column = as_pandas(index, "The index")
     if column.dtype.kind in "iuf":
-        return pd.Index(
-            column.to_numpy(np.float64, na_value=np.nan) if column.hasnans else column.to_numpy()
-        )
+        return pd.Index(column.to_numpy(np.float64 if column.hasnans else None))
     if column.dtype == object or column.dtype == "category":
         column = column.astype(object).infer_objects()
     if column.dtype == object and pd.api.types.infer_dtype(column) in ("date", "datetime"):

@@ -14,6 +14,7 @@ from bayes_hmm.data.tables import has_index, is_timed, row_labels
 type Indices = list[pd.Index | None] | None  # One for each part of a container.
 
 _FIRST_YEAR, _LAST_YEAR = 1600, 2100
+_NOT_YEARS = ". If these are row numbers and not years, use reset_index(drop=True)"
 _ISO_DATE = re.compile(r"\d{4}-\d\d")
 
 
@@ -90,13 +91,11 @@ def check_time_order(data: Sequences) -> None:
         parts = [(a, x, ONE_SEQUENCE) for a, x in zip(data.starts, data.index or (), strict=True)]
     for first, index, starts in parts:
         if index is not None and (step := _first_step_back(index, starts, years)) is not None:
-            guessed = years and not is_timed(index)
+            hint = _NOT_YEARS if years and not is_timed(index) else ""
             raise ValueError(
                 f"The index goes back in time at {data.locate(first + step)}, after "
                 f"{index[step - 1]}. Sort the rows, oldest first, for example with sort_index(). "
-                "If a new sequence begins there, say so with groups= or lengths="
-                + guessed
-                * ". If these are row numbers and not years, use reset_index(drop=True)"
+                f"If a new sequence begins there, say so with groups= or lengths={hint}"
             )
 
 
@@ -128,10 +127,9 @@ def _as_times(level: pd.Index) -> pd.Index | None:
     if isinstance(level, pd.IntervalIndex):
         level = level.left.rename(level.name)
     if level.inferred_type == "string":
-        is_iso = _ISO_DATE.match(str(level[0]))
-        return (
-            pd.to_datetime(level, format="ISO8601", errors="coerce", utc=True) if is_iso else None
-        )
+        if not _ISO_DATE.match(str(level[0])):
+            return None
+        return pd.to_datetime(level, format="ISO8601", errors="coerce", utc=True)
     if level.dtype == object:
         level = _in_utc(level)
     comparable = level.dtype != object or isinstance(level, xr.CFTimeIndex)

@@ -186,11 +186,10 @@ def _from_narwhals(column: nw.Series) -> pd.Series:
 def _plain(column: pd.Series) -> pd.Series:
     """Without Arrow's types or Decimals, which NumPy cannot compute with."""
     if isinstance(column.dtype, pd.ArrowDtype):
-        column = _from_narwhals(
-            nw.from_native(column.array.__arrow_array__(), series_only=True)
-        ).set_axis(column.index)
+        arrow = nw.from_native(column.array.__arrow_array__(), series_only=True)
+        column = _from_narwhals(arrow).set_axis(column.index).rename(column.name)
     if column.dtype == object and pd.api.types.infer_dtype(column) == "decimal":
-        floats = pd.Series(column.to_numpy(na_value=np.nan), column.index, np.float64)
+        floats = pd.Series(column.to_numpy(na_value=np.nan), column.index, float, column.name)
         if floats.nunique() == column.nunique():  # Or else they are identifiers, and too long.
             return floats
     return column
