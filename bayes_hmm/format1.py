@@ -42,9 +42,8 @@ def _regression(given: dict[str, Any]) -> Regression:
     # A name is kept unless more than its parentheses changed, since a posterior's draws bear it.
     changed = {old: new for old, new in renamed.items() if bare([old]) != bare([new])}
     terms = terms and tuple(_replaced(x, changed) for x in terms)
-    covariates = (
-        None if given["covariates"] is None or given["covariates"].empty else given["covariates"]
-    )
+    table = given["covariates"]
+    covariates = None if table is None or table.empty else table
     labels = [_replaced(x, renamed) for x in given["terms"] or ()]
     if labels and (recoded := _recoded(formula, covariates, labels)):
         formula, terms, shared = recoded, None, False

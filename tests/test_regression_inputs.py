@@ -219,6 +219,15 @@ def test_any_table_fixes_levels_and_centres(convert):
     assert found == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("dtype", [bool, "boolean", object, float])
+def test_booleans_are_the_levels_0_and_1(dtype):
+    flags = pd.DataFrame({"flag": Z})
+    effects = {"flag_sigma": 1, "flag_offset": [[0, 1], [2, 3]]}
+    hmm = with_mean(R("C(flag) + (1 | flag)", LINE, covariates=flags, effects=effects))
+    found = hmm.log_likelihood(Y, covariates=(flags > 0).astype(dtype))
+    assert found == hmm.log_likelihood(Y, covariates=flags)
+
+
 def test_coefficients_in_a_table_are_matched_to_their_terms():
     table = pd.DataFrame({"x": [1.0, 1.0], "Intercept": [0.0, 4.0]})
     assert_array_equal(with_mean(R("x", table)).emission.mu.coefficients, LINE)

@@ -55,9 +55,9 @@ class Formula:
                 raise ValueError(f"{text!r} needs covariates= to fix its levels and transforms")
             frame = pd.DataFrame(dict.fromkeys(self.columns, (1.0,)), index=[0])
         frame = self._selected(frame, 1)
-        complete = np.flatnonzero(~self._gaps(frame, infinite=True))
+        complete = np.flatnonzero(~_gaps(frame, infinite=True))
         if not len(complete):
-            self._refuse_gaps(frame, np.ones(len(frame), bool), locate)
+            _refuse_gaps(frame, np.ones(len(frame), bool), locate)
             raise ValueError(f"The covariates of {text!r} have no row of finite values")
         columns = _plain(frame, complete)
         self.groups = list(_group_terms(terms, frame, columns))
@@ -107,20 +107,11 @@ class Formula:
                     f"The covariate {name!r} of {self.text!r} is not among the columns "
                     f"{list(frame)}"
                 )
-        return pd.DataFrame({name: frame[name].array for name in self.columns}, copy=False)
-
-    def _gaps(self, frame: pd.DataFrame, infinite: bool = False) -> np.ndarray:
-        gaps = np.zeros(len(frame), bool)
-        for _, column in frame.items():
-            gaps |= pd.isna(column.array)
-            if infinite and column.dtype.kind == "f":
-                gaps |= np.isinf(column.to_numpy(np.float64))
-        return gaps
-
-    def _refuse_gaps(self, frame: pd.DataFrame, used: np.ndarray, locate: Locate) -> None:
-        for name, column in frame.items():
-            for row in np.flatnonzero(pd.isna(column.array) & used)[:1]:
-                raise ValueError(f"The covariate {name!r} is missing at {locate(row)}")
+        columns = {name: frame[name].array for name in self.columns}
+        for name, column in columns.items():
+            if column.dtype.kind in "bO" and pd.api.types.infer_dtype(frame[name]) == "boolean":
+                columns[name] = pd.array(column, "boolean").astype("Int64")  # Levels are 0 and 1.
+        return pd.DataFrame(columns, copy=False)
 
     def evaluate(
         self, frame: pd.DataFrame | None, n_rows: int, locate: Locate, used: np.ndarray | None
@@ -128,9 +119,9 @@ class Formula:
         """A row that cannot be worked out is an error if it is `used`, and is otherwise filled."""
         frame = self._selected(frame, n_rows)
         used = np.ones(n_rows, bool) if used is None else used
-        filled = self._gaps(frame)
+        filled = _gaps(frame)
         if (filled & used).any():
-            self._refuse_gaps(frame, used, locate)
+            _refuse_gaps(frame, used, locate)
         for name, levels in self._levels.items():
             filled |= (unseen := ~frame[name].isin(levels).to_numpy())
             for row in np.flatnonzero(unseen & used)[:1]:
@@ -181,6 +172,21 @@ class Formula:
         if computed and np.isnan(value):
             message += f", or {computed[0]} has a level there that the model has not seen"
         raise ValueError(message)
+
+
+def _gaps(frame: pd.DataFrame, infinite: bool = False) -> np.ndarray:
+    gaps = np.zeros(len(frame), bool)
+    for _, column in frame.items():
+        gaps |= pd.isna(column.array)
+        if infinite and column.dtype.kind == "f":
+            gaps |= np.isinf(column.to_numpy(np.float64))
+    return gaps
+
+
+def _refuse_gaps(frame: pd.DataFrame, used: np.ndarray, locate: Locate) -> None:
+    for name, column in frame.items():
+        for row in np.flatnonzero(pd.isna(column.array) & used)[:1]:
+            raise ValueError(f"The covariate {name!r} is missing at {locate(row)}")
 
 
 def _is_factor_of_column(call: Expression) -> bool:

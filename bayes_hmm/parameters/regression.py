@@ -1,6 +1,7 @@
 """Parameters that depend on covariates, on earlier observations and on individuals."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -60,13 +61,18 @@ class Linear(Parameter):
             self.formula = Formula(spec.formula, data.covariates, data.locate)
         self.sources = [*self.formula.sources, *(x.partition("[")[0] for x in lag_names)]
         self.terms = self._named_terms(lag_names)
-        self._refuse_unused(learning=data is not None)
+        self._refuse_unused()
+        if data is None:
+            self._require_numbers()
+        else:
+            for term in (x for x, count in Counter(self.terms).items() if count > 1):
+                raise ValueError(f"Two terms of {name} are named {term!r}; rename the column")
         quiet = np.zeros(self.shape[0], bool) if silent is None else silent
         self.allowed, self.moving = self._masks(in_order(spec.allowed, axes, "allowed"))
         known, shared = self._known(axes, quiet), self._shared_terms(lag_names)
         prior = spec.coefficients if is_prior(spec.coefficients) else None
 
-        columns, slopes = np.eye(len(self.terms) + 1), {}
+        columns, slopes = None, {}
         if data is not None:
             rows = self.formula.evaluate(data.covariates, data.n_steps, data.locate, used)
             design = rows.design
@@ -84,7 +90,7 @@ class Linear(Parameter):
         self.coefficients = Coefficients(
             f"{name}_coefficients", (*axes, term_axis), known, prior, shared
         )
-        if self.coefficients.size and data is not None:
+        if self.coefficients.size and columns is not None:
             self.coefficients.scale_to(columns, self._level(typical), unit, self._widths())
         effects, quiet = spec.effects or {}, quiet.reshape(-1, *[1] * (len(axes) - 1))
         self.groups = [
@@ -135,7 +141,7 @@ class Linear(Parameter):
             )
         return given or terms
 
-    def _refuse_unused(self, learning: bool) -> None:
+    def _refuse_unused(self) -> None:
         spec, where = self.spec, f"the formula {self.spec.formula!r} of {self.name}"
         if spec.covariates is not None and not self.formula.columns:
             raise ValueError(f"Regression(covariates=) is not used, since {where} names no column")
@@ -143,19 +149,15 @@ class Linear(Parameter):
         for key in sorted((spec.effects or {}).keys() - keys):
             cause = f"has the effects {keys}" if keys else "has no group term such as (1 | id)"
             raise ValueError(f"effects= has the key {key!r}, but {where} {cause}")
-        if learning:
-            for term in (x for number, x in enumerate(self.terms) if x in self.terms[:number]):
-                raise ValueError(f"Two terms of {where} are named {term!r}; rename the column")
-            return
-        missing = [x for x in keys if x not in (spec.effects or {}) and not x.endswith("centre")]
-        if missing or not isinstance(spec.coefficients, np.ndarray):
-            what = (
-                f"effects[{missing[0]!r}] of {self.name}"
-                if missing
-                else f"{self.name}_coefficients"
-            )
+
+    def _require_numbers(self) -> None:
+        """Without data nothing is learned, and that is said before arrays are made for it."""
+        needed = {f"{self.name}_coefficients": self.spec.coefficients}
+        for key in (key for term in self.formula.groups for key in effect_keys(term)[:2]):
+            needed[f"effects[{key!r}] of {self.name}"] = (self.spec.effects or {}).get(key)
+        for name in (name for name, x in needed.items() if not isinstance(x, np.ndarray)):
             raise ValueError(
-                f"{what} is not given, but an HMM needs numbers everywhere. To learn it, use "
+                f"{name} is not given, but an HMM needs numbers everywhere. To learn it, use "
                 "bh.baum_welch or bh.fit"
             )
 

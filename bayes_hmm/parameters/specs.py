@@ -11,7 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from bayes_hmm.data.tables import as_frame
-from bayes_hmm.parameters.labelled import Labelled, with_labels
+from bayes_hmm.parameters.labelled import Labelled, as_table, with_labels
 
 
 @dataclass(frozen=True)
@@ -165,9 +165,10 @@ def frozen(spec: Any, name: str) -> Any:
                 "use the variables of your own PyMC model, put bh.HiddenMarkov in that model"
             )
         return spec
+    spec = as_table(spec, name)
     try:
         array = np.array(spec, dtype=np.float64, order="C")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     array.flags.writeable = False
     return with_labels(array, spec)

@@ -175,12 +175,18 @@ def test_intervals_cover_strong_effects():
     assert np.mean(hits) >= 0.8
 
 
+@pytest.mark.parametrize("name", ["state", "time", "chain", "draw", "y", "mu_term", "sample"])
+def test_a_group_does_not_take_the_name_of_another_axis(name):
+    family = bh.Normal(R(f"1 + (1 | {name})"))
+    dataset = training_data(Y, family, None, None, {"covariates": {name: RAW["kind"]}}, n_states=2)
+    axes = dataset.structure.variables[f"mu_{name}_offset"].axes
+    assert [axis.name for axis in axes] == [f"{name}_level", "state"]
+
+
 @pytest.mark.slow
 def test_any_column_name_goes_through_fit_summary_and_files(tmp_path):
-    names = ["state", "time", "chain", "draw", "symbol", "y", "mu", "m/s", "a:b", "my id"]
-    frame = pd.DataFrame({name: RNG.integers(0, 3, N) for name in names})
-    terms = [*(f"(1 | `{name}`)" for name in names), "(`m/s` + time | `a:b`)"]
-    family = bh.Normal(R(" + ".join(terms)), 1)
+    frame = pd.DataFrame({name: RNG.integers(0, 3, N) for name in ["state", "m/s", "a: b"]})
+    family = bh.Normal(R("`m/s` + (1 | state) + (`m/s` | `a: b`)"), 1)
     posterior = quick_fit(Y, family, 2, covariates=frame, draws=10, tune=20, chains=2)
     assert posterior.idata.posterior["mu_state_offset"].dims[2:] == ("state_level", "state")
     posterior.save(tmp_path / "posterior.nc")
