@@ -56,14 +56,17 @@ def sampling_in_float64(backend: Any = None, nuts_sampler: Any = None, **_: Any)
     if not own_devices:
         jax.devices()  # Once they exist, PyMC cannot split the processor into a hundred.
     before, flags = jax.config.read("jax_enable_x64"), os.environ.get("XLA_FLAGS")
-    try:
-        with config.change_flags(floatX="float64"), jax_in_float64():
-            jax.config.update("jax_enable_x64", True)
+    with config.change_flags(floatX="float64"), jax_in_float64():
+        undone = _undone.is_set()
+        jax.config.update("jax_enable_x64", True)
+        try:
             yield
-    finally:
-        jax.config.update("jax_enable_x64", before)
-        os.environ.pop("XLA_FLAGS", None)
-        os.environ.update({} if flags is None else {"XLA_FLAGS": flags})
+        finally:
+            jax.config.update("jax_enable_x64", before)
+            if undone:  # A chain's thread may have cleared it.
+                _undone.set()
+            os.environ.pop("XLA_FLAGS", None)
+            os.environ.update({} if flags is None else {"XLA_FLAGS": flags})
 
 
 @graph_rewriter

@@ -174,7 +174,8 @@ class Speculated(Buffer):
 
 def count(shape: Sequence[Size]) -> float:
     """The number of elements; infinite if it is not known until the kernel runs."""
-    return math.inf if any(isinstance(size, Value) for size in shape) else math.prod(shape)
+    known = [size for size in shape if not isinstance(size, Value)]
+    return math.prod(known) if len(known) == len(shape) else math.inf
 
 
 def common_shape(shapes: Sequence[Sequence[Size]]) -> list[Size]:
