@@ -130,9 +130,9 @@ class Family:
         """The library's own graphs follow from the class. A user's code may read anything."""
         if _is_own(type(self)):
             return type(self), *arguments
-        if (key := _traced.get((trace, self, *arguments))) is None:
+        if (key := _traced.get((trace, id(self), *arguments))) is None:
             key = type(self), GraphKey(partial(trace, self, *arguments))
-            _traced[trace, self, *arguments] = key
+            _traced[trace, id(self), *arguments] = key  # The key keeps the family alive.
         return key
 
     def _symbols(self) -> Symbols:
