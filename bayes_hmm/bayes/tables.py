@@ -1,6 +1,7 @@
 """Tables of a posterior's parameters."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,5 +77,6 @@ def sensitivity(
             name: (trace.SAMPLE_DIMS, x.reshape(*shape, -1).sum(2)) for name, x in terms.items()
         }
         groups[group] = xr.Dataset(totals, {dim: posterior[dim] for dim in trace.SAMPLE_DIMS})
-    with np.errstate(invalid="ignore", divide="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "DataTree.ds is deprecated")  # ArviZ's own use of it.
         return az.psense_summary(xr.DataTree.from_dict(groups), **options)

@@ -26,7 +26,7 @@ class Simplex(Variable):
     The learned entries of a row share what the known ones leave. They are unconstrained as log
     ratios to the largest, which makes them nearly independent in the posterior.
 
-    The default prior of `moves` weighs one stay and one exit, and that of other rows four
+    The default prior of `moves` weighs one stay and at most one exit, and that of other rows four
     observations at most. Point estimates heed only a prior that was given, and `sticky`.
     """
 
@@ -55,9 +55,12 @@ class Simplex(Variable):
         self.size = int(self.free.sum() - self.free.any(-1).sum())
 
     def _default_concentration(self, stay: Any) -> np.ndarray:
-        weight = np.where((self.free & stay).any(-1, keepdims=True), 1.0, _PRIOR_WEIGHT)
-        sharing = np.maximum((self.free & ~np.array(stay)).sum(-1, keepdims=True), 1)
-        return np.where(stay, 1.0, np.minimum(weight / sharing, 1.0)) * np.ones(self.shape)
+        others = np.maximum((self.free & ~np.array(stay)).sum(-1, keepdims=True), 1)
+        # With many states each is left only once or twice, so exits add up to a half, not one.
+        each = np.where(
+            (self.free & stay).any(-1, keepdims=True), 1 / (2 * others - 1), _PRIOR_WEIGHT / others
+        )
+        return np.where(stay, 1.0, np.minimum(each, 1.0)) * np.ones(self.shape)
 
     @property
     def heeds_sticky(self) -> bool:

@@ -10,13 +10,13 @@ import bayes_hmm as bh
 from tests.bayes.helpers import PYTHON, assert_recovered, flat, quick_fit
 
 
-def test_moves_have_the_exact_posterior_of_one_stay_and_one_exit():
+def test_moves_have_the_exact_posterior_of_one_stay_and_under_one_exit():
     states = np.repeat([0, 1, 2, 3, 4, 0, 2], 50)
     known = bh.Normal(np.arange(5.0), 1)
     posterior = quick_fit(states * 1.0, known, known_states=states, draws=1000, sticky=3)
     counts = np.zeros((5, 5))
     np.add.at(counts, (states[:-1], states[1:]), 1)
-    a, draws = counts + np.where(np.eye(5), 1 + 3, 1 / 4), flat(posterior)["transition"]
+    a, draws = counts + np.where(np.eye(5), 1 + 3, 1 / 7), flat(posterior)["transition"]
     uniform = stats.beta.cdf(draws, a, a.sum(1, keepdims=True) - a)
     assert_allclose(uniform.mean(0), 0.5, atol=0.04)
     assert_allclose((uniform < 0.1).mean(0), 0.1, atol=0.04)
