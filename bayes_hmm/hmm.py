@@ -10,6 +10,7 @@ import pandas as pd
 from bayes_hmm import renumbering
 from bayes_hmm.arguments import check_count, generator
 from bayes_hmm.data import Sequences, read
+from bayes_hmm.data.containers import unpack
 from bayes_hmm.data.reading import MAX_STEPS, aligned
 from bayes_hmm.emissions import Family
 from bayes_hmm.inference import long_run, scores, simulation
@@ -378,7 +379,7 @@ def _check_complete(structure: Structure, initial: Any, transition: Any) -> None
 def _modelled_states(path: Any, dataset: Dataset) -> np.ndarray:
     """A state for each modelled step, from a path over those steps or over all that were given."""
     lags = dataset.structure.lags
-    whole = lags > 0 and read(path, 0).n_steps == dataset.given.n_steps
+    whole = lags > 0 and unpack(path, 0, "path").n_steps == dataset.given.n_steps
     data = dataset.given if whole else dataset.data
     labels = aligned(path, "path", data)
     labels = labels if data.order is None else labels[data.order]

@@ -15,6 +15,7 @@ from bayes_hmm.data import BadValue, Sequences
 from bayes_hmm.data.values import Labels, chunks
 from bayes_hmm.emissions import Family
 from bayes_hmm.emissions.family import check_family
+from bayes_hmm.emissions.independent import prefix_of
 from bayes_hmm.parameters.chains import Generator, Stationary
 from bayes_hmm.parameters.domains import Axis, Count, Probabilities, Typical
 from bayes_hmm.parameters.labelled import Labelled, in_order, names_along
@@ -197,7 +198,7 @@ class Structure:
         """The parts of an `Independent`, or else the one family."""
         parts, at = [], 0
         for label, family in getattr(self.emission, "parts", {None: self.emission}).items():
-            prefix = "" if label is None else f"{label}_"
+            prefix = "" if label is None else prefix_of(label)
             parts.append(Part(at, family, {name: prefix + name for name in family.slots()}))
             at += len(family.column_names()) if family.ndim and label is not None else 1
         return parts

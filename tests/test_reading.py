@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pymc as pm
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
@@ -406,3 +407,38 @@ def test_parameters_labelled_with_numbers():
     counts = pd.crosstab([0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 0, 1], normalize="index")
     hmm = bh.HMM(P, counts, GAUSS.emission, states=[1, 0])
     assert_allclose(hmm.transition, [[0.5, 0.5], [0.25, 0.75]])
+
+
+def test_parameters_as_dicts_or_with_their_rows_named_in_a_column():
+    moves = pl.DataFrame({"from": ["y", "x"], "x": [0.2, 0.9], "y": [0.8, 0.1]})
+    hmm = bh.HMM({"y": 0.3, "x": 0.7}, moves, GAUSS.emission, states=["x", "y"])
+    assert_allclose(hmm.initial, [0.7, 0.3])
+    assert_allclose(hmm.transition, [[0.9, 0.1], [0.2, 0.8]])
+
+
+def test_every_verb_takes_a_panel_whose_dates_start_again():
+    index, groups = DAYS[[0, 1, 2, 0, 1, 2]], list("aaabbb")
+    y, path = pd.Series(SIX, index), pd.Series([0, 0, 1, 1, 1, 0], index)
+    hmm = bh.supervised(y, path, bh.Normal(), groups=groups)
+    assert_allclose(hmm.transition, [[0.5, 0.5], [0.5, 0.5]])
+    lagged = bh.HMM(P, A, bh.Normal(bh.Regression("1", [[0, 0.5], [4, 0.5]], lags=1), 1))
+    found = lagged.path_log_probability(path, y, groups=groups)
+    assert found == lagged.path_log_probability(path.to_numpy(), SIX, groups=groups)
+    with pm.Model():
+        emission, lengths = pm.Normal.dist([0, 4], 1), pm.Data("lengths", [3, 3])
+        rv = bh.HiddenMarkov("y", P, A, emission, lengths=lengths, observed=y)
+    found = pm.logp(rv, SIX).eval(mode="FAST_COMPILE")
+    assert found == pytest.approx(exact(SIX[:3]) + exact(SIX[3:]))
+
+
+def test_an_enum_of_states_declares_their_order():
+    states = pl.Series(["lo", "lo", "hi", "hi", "lo", "hi"], dtype=pl.Enum(["lo", "hi"]))
+    assert bh.supervised(SIX, states, bh.Normal()).states == ("lo", "hi")
+
+
+def test_an_online_filter_matches_a_row_by_name():
+    tracker = VECTORS.online()
+    tracker.update(xr.DataArray([V[0], U[0]], {"column": ["v", "u"]}))
+    tracker.update(pl.DataFrame({"v": V[1], "u": U[1]}))
+    tracker.update((U[2], V[2]))
+    assert tracker.log_likelihood == pytest.approx(exact_rows())

@@ -26,6 +26,7 @@ from bayes_hmm import core
 from bayes_hmm.core.ops import Forward
 from bayes_hmm.core.symbolic import _prepare, checked_lengths
 from bayes_hmm.data import BadValue, read
+from bayes_hmm.data.containers import unpack
 from bayes_hmm.data.values import Labels
 from bayes_hmm.distribution.densities import (
     is_stacked,
@@ -190,7 +191,7 @@ def _read(
     data = read(
         observed,
         component.owner.op.ndim_supp,
-        lengths=None if symbolic else lengths,
+        lengths=lengths.eval(mode=PYTHON) if isinstance(lengths, Variable) else lengths,
         groups=groups,
         known_states=given.get("known_states"),
     )
@@ -208,7 +209,11 @@ def _state_codes(known_states: Any, k: int) -> np.ndarray:
     if known_states is None:
         return np.full(1, -1)
     try:
-        codes = Labels(k, "state").encode(read(known_states, 0).raw.values).astype(np.int64)
+        codes = (
+            Labels(k, "state")
+            .encode(unpack(known_states, 0, "known_states").raw.values)
+            .astype(np.int64)
+        )
     except BadValue as error:
         raise ValueError(error.at(f"row {error.row}", "The known state")) from None
     return np.where(codes == k, -1, codes)

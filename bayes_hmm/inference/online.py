@@ -59,9 +59,7 @@ class OnlineFilter:
             y = pd.DataFrame([dict(observation)])
         elif family.ndim and np.ndim(observation) == 0 and pd.isna(observation):
             y = np.full((1, len(family.column_names())), np.nan)
-        elif family.ndim:
-            y = [list(observation)]
-        elif np.ndim(observation):
+        elif not family.ndim and np.ndim(observation):
             raise ValueError("update takes one observation; pass several to extend")
         row = None if covariates is None else pd.DataFrame([dict(covariates)])
         times, labels = (None if x is None else [x] for x in (time, known_state))

@@ -10,6 +10,7 @@ import pandas as pd
 from bayes_hmm.arguments import check_amount, generator
 from bayes_hmm.data import read
 from bayes_hmm.data.reading import aligned
+from bayes_hmm.data.tables import as_pandas
 from bayes_hmm.data.values import count_from_zero, distinct
 from bayes_hmm.emissions import Family
 from bayes_hmm.emissions.family import check_family
@@ -63,7 +64,7 @@ def supervised(
     if "known_states" in data:
         raise TypeError("supervised takes the known states as its second argument, not again")
     if state_names is None and n_states is None:
-        found = _labels(y, states, emission)
+        found = _labels(y, states, emission, data)
         state_names, n_states = (None, len(found)) if count_from_zero(found) else (found, None)
     data = {**data, "known_states": states}
     chain = {"n_states": n_states, "states": state_names, "terminal": terminal}
@@ -101,12 +102,12 @@ def supervised(
     return HMM._of(structure, values)
 
 
-def _labels(y: Any, states: Any, emission: Family) -> tuple:
-    """The categories of a pandas categorical, or else the labels that occur."""
-    if isinstance(states, pd.Series | pd.Categorical) and states.dtype == "category":
-        return tuple(states.dtype.categories)
+def _labels(y: Any, states: Any, emission: Family, data: dict[str, Any]) -> tuple:
+    """The categories of a categorical or enum, or else the labels that occur."""
+    if isinstance(column := as_pandas(states, "states"), pd.Series) and column.dtype == "category":
+        return tuple(column.dtype.categories)
     check_family(emission, "The emission")
-    return distinct(aligned(states, "states", read(y, emission.ndim)))
+    return distinct(aligned(states, "states", read(y, emission.ndim, **data)))
 
 
 def _counts(trainer: Trainer, allowed: np.ndarray) -> Counts:

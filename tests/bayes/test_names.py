@@ -62,16 +62,24 @@ def test_states_symbols_and_columns(a, b, tmp_path):
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [(".\0", "a:b")]
+    [("m/s", "0")]
     + [
         pytest.param(*pair, marks=pytest.mark.slow)
-        for pair in [("time", "state"), ("chain", "draw"), ("y", ""), ("速度", "速度:a")]
+        for pair in [
+            ("time", "state"),
+            ("chain", "draw"),
+            ("y", ""),
+            (".\0", "速度"),
+            ("a, (b", "a, (b:c"),
+        ]
     ],
 )
 def test_parts(a, b, tmp_path):
     family = bh.Independent(**{a: bh.Normal(), b: bh.Normal()})
     loaded = through_every_step(tmp_path, pd.DataFrame({b: W, a: Y}), family)
     assert_allclose(loaded.point_estimate().emission[a].mu, [0, 4], atol=0.3)
+    assert loaded.pseudo_residuals(draws=2).columns.tolist() == [a, b]
+    assert loaded.forecast(draws=2).mean.columns.tolist() == [a, b]
 
 
 @pytest.mark.slow
