@@ -105,7 +105,8 @@ def fit(
         By default 0.8, and 0.98 in a second run if the first one diverges.
     **options
         ``lengths``, ``groups``, ``covariates``, ``times`` and ``known_states`` describe the data.
-        Any other, such as ``nuts_sampler`` or ``backend="jax"``, goes to `pymc.sample`.
+        Any other, such as ``nuts_sampler`` or ``backend="jax"``, goes to `pymc.sample`, except
+        those that would leave draws out, such as ``var_names``.
 
     Returns
     -------

@@ -71,7 +71,7 @@ def baum_welch(
         A prior: this many extra self-transitions for each state.
     start : HMM, optional
         Climb from this model alone. Its zero probabilities stay zero and its states keep their
-        order. Otherwise states come out in order of their mean observation.
+        order. Otherwise states come out in order of their mean observation, or else their spread.
     n_starts : int, optional
         By default 8 to 32, more for small data.
     max_iterations : int

@@ -60,7 +60,7 @@ def sticky(rng, k, dwell):
 
 
 def sticky_rates(rng, k):
-    rates, times = chain(k, 75.0) * (1 - np.eye(k)), rng.exponential(size=1000).cumsum()
+    rates, times = chain(k, 75.0) * (1 - np.eye(k)), rng.choice([0.5, 1, 1.5], 1000).cumsum()
     y, states = simulated(
         bh.HMM(np.full(k, 1 / k), bh.Rates(rates), spaced(k)), 1000, rng, times=times
     )
