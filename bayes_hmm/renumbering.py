@@ -31,7 +31,7 @@ def renumbered(structure: Structure, values: Arrays, order: np.ndarray) -> dict[
         moved[name] = reordered(x, [i - len(variable.shape) for i in state_axes(variable)], order)
     for parameter, allowed in _regressed_laws(structure, order):
         # Their coefficients are relative to a reference, which the order of the states picks.
-        reference = allowed & ~parameter._masks(allowed)[1]
+        reference = allowed & ~parameter.masks(allowed)[1]
         before = reordered(parameter.allowed & ~parameter.moving, range(allowed.ndim), order)
         if np.array_equal(reference, before):
             continue
@@ -40,9 +40,9 @@ def renumbered(structure: Structure, values: Arrays, order: np.ndarray) -> dict[
                 f"The group effects of {parameter.name} are relative to a state that this order "
                 "would move. Rename the states instead"
             )
-        if (x := moved.get(parameter.coefficients.name)) is not None:
-            x = x - (x * reference[..., None]).sum(-2, keepdims=True)
-            moved[parameter.coefficients.name] = x * allowed[..., None]
+        if (name := parameter.coefficients.name) in moved:
+            shift = (moved[name] * reference[..., None]).sum(-2, keepdims=True)
+            moved[name] = (moved[name] - shift) * allowed[..., None]
     return moved
 
 
@@ -70,9 +70,9 @@ def arguments(structure: Structure, values: Arrays, order: np.ndarray, names: An
         if (spec := chain[at := parameter is structure.transition]).allowed is not None:
             chain[at] = replace(spec, allowed=allowed)
     specs = {name: slot.spec for name, slot in emission.slots().items()}
-    for name, parameter in structure.parameters.items():
-        if isinstance(parameter, Linear) and parameter.spec.allowed is not None:
-            specs[name] = replace(specs[name], allowed=parameter.allowed[order])
+    for name, own in structure.parameters.items():
+        if isinstance(own, Linear) and own.spec.allowed is not None:
+            specs[name] = replace(specs[name], allowed=own.allowed[order])
             emission = emission.with_specs(specs)
     old = structure.states.names
     if isinstance(names, dict):

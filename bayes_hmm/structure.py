@@ -21,6 +21,7 @@ from bayes_hmm.parameters.domains import Axis, Count, Probabilities, Typical
 from bayes_hmm.parameters.labelled import Labelled, in_order, names_along
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.regression import Linear
+from bayes_hmm.parameters.simplex import Simplex
 from bayes_hmm.parameters.specs import Rates, Regression, frozen, shape_of
 from bayes_hmm.parameters.terminal import absorbing, for_every_state, never_first, terminal_mask
 from bayes_hmm.parameters.variables import blanked
@@ -131,8 +132,8 @@ class Structure:
             sticky=sticky,
             pinned=stays,
         )
-        plain = isinstance(self.transition, Plain) and not self.transition.shared
-        if sticky and not (plain and self.transition.variables[0].heeds_sticky):
+        matrix = self.transition.variables[0]
+        if sticky and not (isinstance(matrix, Simplex) and matrix.heeds_sticky):
             raise ValueError(
                 "sticky= needs a transition matrix whose diagonal is learned, under the default "
                 "prior or a Dirichlet"

@@ -29,6 +29,7 @@ from bayes_hmm.inference.engine import Engine
 from bayes_hmm.inference.forecast import forecast
 from bayes_hmm.inference.residuals import pseudo_residuals
 from bayes_hmm.parameters.chains import Generator, stationary_law
+from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import Structure
 from bayes_hmm.training.run import Run
 
@@ -191,7 +192,7 @@ class Posterior:
         """
         _, engine, count, cells = self._engines(None, None)
         likelihoods = {self._name: over.stacked(lambda i: engine(i).log_likelihood(), count, cells)}
-        priors = self._log_densities
+        priors: Arrays = self._log_densities
         if not priors and (self._make_model or "model" in vars(self)):
             priors, others = tables.model_densities(self.model, self.idata, self._name)
             likelihoods |= others

@@ -64,8 +64,8 @@ def _steps(observed: xr.DataArray, dataset: Dataset) -> xr.DataArray:
 class LeaveOneOut(xr.DataTree):
     """The group ``log_likelihood``, which refuses what ArviZ would get wrong with it."""
 
-    @property
-    def ds(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def ds(self) -> Any:
         # ArviZ reads `ds` only where it takes the terms for those of independent observations.
         if sys._getframe(1).f_globals.get("__name__") == "arviz_stats.utils":
             raise ValueError(

@@ -84,8 +84,8 @@ class Sampler:
         self, target: Target, model: Callable[[], pm.Model], plan: Plan, seed: int
     ) -> tuple[xr.DataTree, Arrays]:
         """The sampler's own output, and the draws of each variable."""
-        settings = self.settings | {"target_accept": plan.target_accept}
-        options = {"draws": plan.draws, "tune": plan.tune, "chains": self.chains}
+        settings: dict[str, Any] = self.settings | {"target_accept": plan.target_accept}
+        options: dict[str, Any] = {"draws": plan.draws, "tune": plan.tune, "chains": self.chains}
         options |= {"cores": self.cores, "progressbar": self.progressbar}
         if self.is_direct(target):
             idata = self._whole(nuts.sample(target, seed=seed, **options, **settings), plan)

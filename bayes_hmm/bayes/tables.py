@@ -54,7 +54,7 @@ def model_densities(model: pm.Model, idata: xr.DataTree, name: str) -> tuple[Arr
     options = {"model": model, "extend_inferencedata": False, "progressbar": False}
     others = [x.name for x in model.observed_RVs if x.name != name]
     priors = pm.stats.compute_log_prior(idata, **options)
-    terms = pm.compute_log_likelihood(idata, var_names=others, **options) if others else {}
+    terms: Any = pm.compute_log_likelihood(idata, var_names=others, **options) if others else {}
     return trace.flattened(priors, priors), trace.flattened(terms, others)
 
 

@@ -217,10 +217,11 @@ class _Block:
         kept = np.linspace(0, len(y) // len(self.coming) - 1, self.draws).astype(int)
         drawn = np.asarray(simulation.decoded(structure, y, states))
         drawn = drawn.reshape(*shape, *drawn.shape[1:])[kept]
-        for at in structure.emission.angles():
-            angles = drawn[..., *at].astype(np.float64)
-            mean[..., *at] = centre = np.angle(np.nansum(np.exp(1j * angles), 0))
-            drawn[..., *at] = centre + Angle.wrapped(angles - centre)
+        for column in structure.emission.angles():
+            at: Any = (..., *column)
+            angles = drawn[at].astype(np.float64)
+            mean[at] = centre = np.angle(np.nansum(np.exp(1j * angles), 0))
+            drawn[at] = centre + Angle.wrapped(angles - centre)
         return _Simulated(drawn, structure.states.decode(states.reshape(shape)[kept]), mean)
 
 

@@ -68,7 +68,7 @@ class Linear(Parameter):
             for term in (x for x, count in Counter(self.terms).items() if count > 1):
                 raise ValueError(f"Two terms of {name} are named {term!r}; rename the column")
         quiet = np.zeros(self.shape[0], bool) if silent is None else silent
-        self.allowed, self.moving = self._masks(in_order(spec.allowed, axes, "allowed"))
+        self.allowed, self.moving = self.masks(in_order(spec.allowed, axes, "allowed"))
         known, shared = self._known(axes, quiet), self._shared_terms(lag_names)
         prior = spec.coefficients if is_prior(spec.coefficients) else None
 
@@ -110,7 +110,7 @@ class Linear(Parameter):
             return data
         return replace(data.take(data.starts, np.arange(len(data.starts))), names=data.names)
 
-    def _masks(self, allowed: Any) -> tuple[np.ndarray, np.ndarray]:
+    def masks(self, allowed: Any) -> tuple[np.ndarray, np.ndarray]:
         """Which entries may be above zero, and which of those are not a row's reference."""
         everywhere = np.ones(self.shape, bool)
         if not self.domain.n_axes:

@@ -64,7 +64,7 @@ class Simplex(Variable):
 
     @property
     def heeds_sticky(self) -> bool:
-        return self.prior is None and bool(self.free.diagonal().any())
+        return self.prior is None and self.free.ndim == 2 and bool(self.free.diagonal().any())
 
     def _settle_known_entries(self) -> None:
         self.free = free = np.isnan(self.known)

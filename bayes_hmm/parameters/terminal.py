@@ -33,7 +33,11 @@ def absorbing(spec: Any, terminal: np.ndarray, axes: tuple[Axis, ...]) -> tuple[
     if isinstance(spec, Shared):
         raise ValueError("transition cannot be Shared, since a terminal state is never left")
     if isinstance(spec, Regression):
-        allowed = np.ones_like(stay) if spec.allowed is None else np.asarray(spec.allowed)
+        allowed = (
+            np.ones_like(stay)
+            if spec.allowed is None
+            else np.asarray(in_order(spec.allowed, axes, "allowed"))
+        )
         if allowed.shape == stay.shape:
             spec = replace(spec, allowed=np.where(terminal[:, None], stay, allowed) > 0)
     elif isinstance(spec, np.ndarray):

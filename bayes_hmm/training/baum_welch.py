@@ -102,7 +102,7 @@ def baum_welch(
         check_count("n_starts", n_starts)
     check_amount("tolerance", tolerance)
     rng = generator(random_seed)
-    chain = {"n_states": n_states, "states": states, "terminal": terminal, "sticky": sticky}
+    chain: dict = {"n_states": n_states, "states": states, "terminal": terminal, "sticky": sticky}
     dataset = training_data(y, emission, initial, transition, data, **chain)
     structure, trainer = dataset.structure, Trainer(dataset, backend)
     refuse_group_terms(structure)

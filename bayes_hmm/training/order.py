@@ -1,6 +1,7 @@
 """The order in which interchangeable states are reported."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def usual_order(
     order = np.arange(dataset.structure.k)
     if len(classes) == len(order):
         return order
-    weights = sum(Engine(dataset, x, backend).expected_counts()[1][2] for x in models)
+    weights = reduce(np.add, (Engine(dataset, x, backend).expected_counts()[1][2] for x in models))
     p = dataset.structure.emission_arrays(models[0], dataset.inputs)
     for members in classes:
         if len(members) > 1:

@@ -67,7 +67,7 @@ def supervised(
         found = _labels(y, states, emission, data)
         state_names, n_states = (None, len(found)) if count_from_zero(found) else (found, None)
     data = {**data, "known_states": states}
-    chain = {"n_states": n_states, "states": state_names, "terminal": terminal}
+    chain: dict = {"n_states": n_states, "states": state_names, "terminal": terminal}
     dataset = training_data(y, emission, initial, transition, data, **chain)
     structure = dataset.structure
     trainer = Trainer(dataset, pseudocount=pseudocount, compiled=False)
