@@ -18,11 +18,12 @@ from bayes_hmm.emissions.family import check_family
 from bayes_hmm.emissions.independent import prefix_of
 from bayes_hmm.parameters.chains import Generator, Stationary
 from bayes_hmm.parameters.domains import Axis, Count, Probabilities, Typical
+from bayes_hmm.parameters.groups import separate_group_axes
 from bayes_hmm.parameters.labelled import Labelled, in_order, names_along
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.simplex import Simplex
-from bayes_hmm.parameters.specs import Rates, Regression, frozen, shape_of
+from bayes_hmm.parameters.specs import Rates, Regression, Shared, frozen, shape_of
 from bayes_hmm.parameters.terminal import absorbing, for_every_state, never_first, terminal_mask
 from bayes_hmm.parameters.variables import blanked
 from bayes_hmm.programs import Arrays, Symbols
@@ -58,6 +59,8 @@ class Structure:
         check_family(emission, "The emission")
         if isinstance(initial, str) and initial != "stationary":
             raise ValueError(f"initial is {initial!r}, but the only word it takes is 'stationary'")
+        if isinstance(initial, Shared):
+            raise ValueError("initial cannot be Shared. For equal chances, give them as numbers")
         initial = initial if isinstance(initial, str) else frozen(initial, "initial")
         transition = frozen(transition, "transition")
         self.emission = emission if data is None else located(emission.adapted, data)
@@ -148,6 +151,7 @@ class Structure:
         }
         self.everything = everything = [self.initial, self.transition, *self.parameters.values()]
         self.variables = {v.name: v for parameter in everything for v in parameter.variables}
+        separate_group_axes(self.variables.values())
         self.learned = [v for v in self.variables.values() if v.size]
         self.varies = any(parameter.varies for parameter in self.parameters.values())
         self.key = (self.emission.key, *[parameter.key for parameter in everything])
@@ -354,7 +358,7 @@ def _states(n_states: Any, states: Any, initial: Any, transition: Any, slots: di
         raise TypeError(f"n_states must be a whole number, not {n_states!r}")
     implied = [*shape_of(transition)[-1:], *shape_of(initial)[-1:]]
     implied += [shape_of(x.spec)[0] for x in slots.values() if len(shape_of(x.spec)) > len(x.axes)]
-    if states is not None and (isinstance(states, str) or not isinstance(states, Sized)):
+    if states is not None and not isinstance(states, Sized):
         raise TypeError(f"states must be a list of names, not {states!r}; a count is n_states=")
     if n_states is not None:
         count = n_states

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -45,6 +46,11 @@ RATES = bh.HMM(P, bh.Rates([[0, 0.3], [0.1, 0]]), GAUSS.emission)
                 [1, 2], [0, 1], bh.Poisson(), initial=P, transition=A, pseudocount=1
             ),
         ),
+        ("discrete", lambda: bh.baum_welch(Y, bh.Normal(pm.Poisson.dist(3)), 2)),
+        ("change their units", lambda: bh.baum_welch(Y * 1e200, bh.Normal(), 2)),
+        ("initial cannot", lambda: bh.baum_welch(Y, bh.Normal(), 2, initial=bh.Shared())),
+        ("nuts_sampler", lambda: bh.fit(Y, bh.Normal(), 2, nuts_sampler="stan")),
+        ("nothing to plot", lambda: bh.plots.emissions(GAUSS, [nan, nan])),
         ("random_seed", lambda: GAUSS.sample(5, random_seed=-1)),
         ("gap must", lambda: RATES.transition_probabilities(gap=-1)),
         ("tolerance", lambda: bh.baum_welch(Y, bh.Normal(), 2, tolerance=None)),

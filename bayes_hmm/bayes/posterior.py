@@ -81,7 +81,7 @@ class Posterior:
                     "with it. Compute them from posterior.idata, or write a model around "
                     "bh.HiddenMarkov"
                 )
-            values = relabel.relabelled(dataset, trace.flattened(group, learned))
+            values = relabel.relabelled(dataset, _draws_in(group, dataset.structure).stored)
             idata["posterior"] = trace.posterior_group(dataset, values, group)
             self._setup(dataset, idata, None)
         else:
@@ -329,6 +329,7 @@ class Posterior:
         self, y: Any = None, draws: int = 100, *, random_seed: Any = None, **data: Any
     ) -> Any:
         """Draw paths, each under another draw of the parameters, as (draws, T)."""
+        check_count("draws", draws)
         dataset, engine, count, cells = self._engines(y, draws, **data)
         rngs = generator(random_seed).spawn(draws)
         paths = over.stacked(
@@ -362,7 +363,7 @@ class Posterior:
         **data: Any,
     ) -> Any:
         """Predict the steps that follow `y`, as `HMM.forecast` does, over up to 1,000 draws."""
-        if isinstance(y, int):
+        if isinstance(y, int | np.integer):
             raise TypeError(f"The first argument is the data; for {y} steps ahead, pass steps={y}")
         if self._dataset.whole:
             raise ValueError(

@@ -22,6 +22,10 @@ _REFUSED = {
     "step": "it makes its own model. Use bh.build_model, pm.sample and bh.Posterior",
     "trace": "it keeps the draws in posterior.idata. Write them with posterior.save",
 }
+_CHOICES = {
+    "nuts_sampler": ("nutpie", "pymc", "numpyro", "blackjax"),
+    "backend": ("numba", "jax", "c"),
+}
 
 
 def pymc_keywords() -> list[str]:
@@ -63,6 +67,12 @@ class Sampler:
             check_count(name, 1 if count is None else count)
         check_count("chains", chains)
         check_count("tune", 0 if tune is None else tune, 0)
+        for name, choices in _CHOICES.items():
+            if options.get(name, choices[0]) not in choices:
+                raise ValueError(f"{name} is {options[name]!r}, but must be one of {choices}")
+        for name in ("nuts", "nuts_sampler_kwargs"):
+            if not isinstance(options.get(name, {}), dict):
+                raise TypeError(f"{name} must be a dict of the sampler's settings")
         self.settings = {**options.pop("nuts_sampler_kwargs", {}), **options.pop("nuts", {})}
         self.target_accept = self.settings.pop("target_accept", target_accept)
         if target_accept not in (None, self.target_accept):

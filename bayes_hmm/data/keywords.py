@@ -34,4 +34,4 @@ def unexpected_keyword(name: str, known: Iterable[str]) -> TypeError:
     close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.8)
     if close and (meant := spellings[close[0]]) != name:
         return TypeError(f"Unexpected keyword {name}=. Did you mean {meant}=?")
-    return TypeError(f"Unexpected keyword {name}=. This call's include {', '.join(known)}")
+    return TypeError(f"Unexpected keyword {name}=. The keywords here include {', '.join(known)}")

@@ -1,7 +1,8 @@
 """Observations as numbers or as codes of labels, with gaps marked."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
+from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -161,6 +162,11 @@ class Labels:
         self.names: tuple | None = None
         if isinstance(names, set | frozenset):
             raise TypeError(f"The {what}s must be in a definite order, so not a set")
+        plain = isinstance(names, Collection) and all(
+            map(pd.api.types.is_hashable, islice(names, 1000))
+        )
+        if not (plain or isinstance(names, int | np.integer)):
+            raise TypeError(f"The {what}s must be a list of text, numbers or tuples, not {names!r}")
         self.count = int(names) if isinstance(names, int | np.integer) else len(names)
         if not 0 < self.count <= MAX_SYMBOLS:
             raise ValueError(f"There must be 1 to {MAX_SYMBOLS:,} {what}s, not {self.count:,}")

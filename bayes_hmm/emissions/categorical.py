@@ -205,7 +205,7 @@ class Multinomial(RowFamily):
     takes_tensors = True
 
     def __init__(self, n: int | None = None, p: Any = None, *, columns: Any = None) -> None:
-        if n is not None and (np.ndim(n) or n < 0 or n != int(n)):
+        if n is not None and (np.ndim(n) or not np.isreal(n) or not 0 <= n < np.inf or n != int(n)):
             raise ValueError("n must be one whole number; give the probabilities as p=")
         super().__init__(columns, p=p)
         self.n = None if n is None else int(n)

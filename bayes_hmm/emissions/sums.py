@@ -113,6 +113,8 @@ def spreads(y: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
     if low == high:
         size = np.float64(abs(low) or 1.0)
         return size, size
+    if not 1e-140 < high - low < 1e140:  # Their squares would leave the range of floats.
+        raise ValueError(f"The observations run from {low:g} to {high:g}; change their units")
     _, (mean,), (sd,) = moments(y, counts[:, None])
     wide = max(sd, (high - mean) / 5, (mean - low) / 5)
     gaps = np.diff(np.sort(y[:: 1 + len(y) // 2000]))

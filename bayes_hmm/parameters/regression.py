@@ -18,7 +18,7 @@ from bayes_hmm.parameters.coefficients import Coefficients, Widths
 from bayes_hmm.parameters.design import INTERCEPT, bare
 from bayes_hmm.parameters.domains import Axis, Domain, Typical
 from bayes_hmm.parameters.formulas import Formula
-from bayes_hmm.parameters.groups import GroupEffects, effect_keys, separate_group_axes
+from bayes_hmm.parameters.groups import GroupEffects, effect_keys
 from bayes_hmm.parameters.labelled import Labelled, in_order
 from bayes_hmm.parameters.parameter import Inputs, Parameter
 from bayes_hmm.parameters.specs import Regression, is_prior
@@ -100,7 +100,6 @@ class Linear(Parameter):
             for x in self.formula.groups
         ]
         self.variables = [self.coefficients, *(v for x in self.groups for v in x.variables)]
-        separate_group_axes(self.variables)
         groups = tuple((x.stem, x.term.slope) for x in self.groups)
         widths = len(self.formula.terms), self.n_lag_terms
         self.key = (name, type(domain), widths, groups, self.allowed.tobytes())

@@ -70,6 +70,8 @@ class Variable:
         self.penalised = prior is not None  # Whether point estimates heed a prior.
         self.typical = typical or Typical(domain.default_guess(0.0, 1.0), 1.0, 1.0)
         self.check(self.known)
+        if prior is not None and not prior.dtype.startswith("float"):
+            raise ValueError(f"The prior of {name} is discrete, but {name} is continuous")
         if prior is not None:
             self._check_shape(shape_of(prior), "The prior of ")
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from bayes_hmm.bayes import Posterior
 from bayes_hmm.data.tables import as_frame
-from bayes_hmm.plots.style import Model, axes, colours, legend, literal, state_names
+from bayes_hmm.plots.style import Model, axes, check_model, colours, legend, literal, state_names
 
 _MOST_LABELLED = 8
 
@@ -49,6 +49,9 @@ def transitions(
     gap : float, optional
         In continuous time: the length of time that the matrix spans.
     """
+    check_model(model)
+    if np.ndim(gap):
+        raise ValueError("gap must be one length of time, since one matrix is plotted")
     found = _with_interval(
         model, "transition_probabilities", interval, covariates=covariates, gap=gap
     )
@@ -104,6 +107,7 @@ def covariate_effect(
         For transitions, each move has the colour of its origin and the dash of its destination.
     interval : float
     """
+    check_model(model)
     if kind not in ("transition", "stationary"):
         raise ValueError(f"kind is {kind!r}, but must be 'transition' or 'stationary'")
     formula = getattr(model._structure.transition, "formula", None)

@@ -30,7 +30,8 @@ def emissions(
     parameters are those of `states`.
     """
     view, ax = View(model, y, data, column, most=30), axes(ax)
-    seen = view.y[~np.isnan(view.y)]
+    observed = view.observed()
+    seen = view.y[observed]
     low, high = seen.min(), seen.max()
     discrete = bool((seen == np.round(seen)).all() and view.part.support.discrete)
     if discrete:
@@ -42,7 +43,6 @@ def emissions(
         at = fine = np.linspace(edges[0], edges[-1], 201)
     ax.hist(seen, edges.tolist(), density=True, color="#dddddd", edgecolor="white", linewidth=0.3)
 
-    observed = np.flatnonzero(~np.isnan(view.y))
     weights = view.smoothed()[observed]
     # A few steps stand for all of them when parameters vary; otherwise one does.
     count = min(len(weights), 100) if view.dataset.structure.varies else 1
@@ -96,7 +96,7 @@ def residuals(
     """
     view, ax = View(model, y, data, column, most=50), axes(ax, (4.5, 4.5))
     values = view.chosen(pseudo_residuals(view.dataset, view.mean, generator(random_seed)))
-    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+    order = np.argsort(values)[: len(view.observed())]
     expected = ndtri((np.arange(len(order)) + 0.5) / len(order))
     # Thinned evenly along the axis, which keeps every point of the tails.
     shown = np.unique(expected.searchsorted(np.linspace(expected[0], expected[-1], _POINTS)))
@@ -116,6 +116,8 @@ def residuals(
 
 def history(result: FitResult, *, ax: Axes | None = None) -> Axes:
     """Plot Baum-Welch's objective at each iteration, and where the other starts stopped."""
+    if not isinstance(result, FitResult):
+        raise TypeError(f"Expected what bh.baum_welch returns, not {type(result).__name__}")
     ax, others = axes(ax), result.restarts.iloc[1:]
     ax.plot(result.history, color="black", marker=".", label="chosen start")
     if len(others := others[np.isfinite(others["objective"])]):

@@ -7,8 +7,19 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
 
+from bayes_hmm.arguments import check_count
 from bayes_hmm.inference.forecast import Forecast
-from bayes_hmm.plots.style import GREY, Model, View, axes, colours, legend, literal, state_names
+from bayes_hmm.plots.style import (
+    GREY,
+    Model,
+    View,
+    axes,
+    check_model,
+    colours,
+    legend,
+    literal,
+    state_names,
+)
 
 _COLUMNS = 1500  # More steps than this cannot be told apart on a page, so they are binned.
 
@@ -142,6 +153,8 @@ def forecast(
 
     For symbols, it plots the probability of each. `options` go to the model's ``forecast``.
     """
+    check_model(model)
+    check_count("history", history)
     result = model.forecast(y, steps, **options)
     if not isinstance(result, Forecast):
         result = [*(result.values() if isinstance(result, dict) else result)][-1]

@@ -50,20 +50,24 @@ def legend(ax: Axes, handles: Sequence[Any], labels: Iterable[str], **options: A
             text.set_text(label)
 
 
+def check_model(model: Any) -> None:
+    if not isinstance(model, HMM | Posterior):
+        raise TypeError(
+            f"Expected an HMM or a Posterior, not {type(model).__name__}; a FitResult has .hmm"
+        )
+
+
 class View:
     """A model on some data: one engine for an `HMM`, and one for each of a few posterior draws."""
 
     def __init__(
         self, model: Model, y: Any, data: dict[str, Any], column: Any = None, most: int = 200
     ) -> None:
+        check_model(model)
         if isinstance(model, Posterior):
             *_, cells = model._engines(y, 1, **data)
             draws = int(np.clip(_CELLS // cells, 10, most))
             _, self.engine, self.count, _ = model._engines(y, draws, **data)
-        elif not isinstance(model, HMM):
-            raise TypeError(
-                f"Expected an HMM or a Posterior, not {type(model).__name__}; a FitResult has .hmm"
-            )
         elif y is None:
             raise TypeError("An HMM holds no data, so pass y")
         else:
@@ -86,6 +90,12 @@ class View:
         elif index:
             self.label = literal(index[0])
         self.symbols = getattr(self.part, "symbols", None)
+
+    def observed(self) -> np.ndarray:
+        """The steps at which the plotted column is not missing."""
+        if np.isnan(self.y).all():
+            raise ValueError("Every observation is missing, so there is nothing to plot")
+        return np.flatnonzero(~np.isnan(self.y))
 
     def mean(self, compute: Callable[[Engine], np.ndarray]) -> Any:
         return sum(compute(self.engine(i)) for i in range(self.count)) / self.count

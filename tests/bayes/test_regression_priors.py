@@ -183,6 +183,13 @@ def test_a_group_does_not_take_the_name_of_another_axis(name):
     assert [axis.name for axis in axes] == [f"{name}_level", "state"]
 
 
+@pytest.mark.parametrize(("name", "family"), [("mu", bh.Poisson()), ("symbol", bh.Categorical())])
+def test_a_group_does_not_take_a_name_from_another_parameter(name, family):
+    moves, data = R(f"1 + (1 | {name})"), {"covariates": {name: RAW["kind"]}}
+    model = bh.build_model(STATES, family, 2, transition=moves, **data)
+    assert model.coords[f"{name}_level"] == ("a", "b", "c")
+
+
 @pytest.mark.slow
 def test_any_column_name_goes_through_fit_summary_and_files(tmp_path):
     frame = pd.DataFrame({name: RNG.integers(0, 3, N) for name in ["state", "m/s", "a: b"]})
