@@ -83,6 +83,8 @@ class Forward(KernelOp):
             "path": "t",
             "forward_message": "k",
             "backward_message": "k",
+            "last_coarse": "k",
+            "last_fine": "k",
             "grad_initial": self.form.initial,
             "grad_transition": self.form.transition,
             "grad_emission": self.form.emission,

@@ -134,6 +134,15 @@ class SplitMessages:
         return self.semiring.divide(pt.add(*self._forward.predicted)[-1], self._mass_before[-1])
 
     @property
+    def last_coarse(self) -> TensorVariable:
+        """With `last_fine`, the last filtered law, up to a constant and with nothing swamped."""
+        return self._forward.filtered.coarse[-1]
+
+    @property
+    def last_fine(self) -> TensorVariable:
+        return self._forward.filtered.fine[-1]
+
+    @property
     def backward_message(self) -> TensorVariable:
         return pt.add(*self._backward)[0]
 

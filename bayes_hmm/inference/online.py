@@ -12,7 +12,7 @@ from bayes_hmm.inference.engine import Engine, ImpossibleData, call
 from bayes_hmm.programs import Arrays
 from bayes_hmm.structure import Structure, located
 
-_WANTED = ("increments", "log_filtered")
+_WANTED = ("increments", "log_filtered", "last_coarse", "last_fine")
 
 
 class OnlineFilter:
@@ -30,6 +30,7 @@ class OnlineFilter:
         self._structure, self._values = structure, values
         self._recent: Sequences | None = None  # What the next step's lags and gap need.
         self._log_filtered: np.ndarray | None = None
+        self._parts: list = [None, None]  # The same as a sum, which no outlier can swamp.
         self.log_likelihood, self.n_steps = 0.0, 0
 
     @property
@@ -106,10 +107,12 @@ class OnlineFilter:
         modelled = dataset.data
         engine, resumed = Engine(dataset, self._values), self._log_filtered is not None
         piece = Piece(0, dataset.n_steps, slice(None), modelled.starts, opens=not resumed)
-        arrays = engine.arrays(piece, self._log_filtered)
+        arrays = engine.arrays(piece, self._parts[0])
         if resumed:
-            arrays[2][0] = 0.0  # The first step was seen last time.
-        increments, rows = call(Forward(_WANTED, dataset.form, "log"), arrays, None)
+            arrays[2][0] = self._parts[1]  # The first step was seen last time.
+        op = Forward(_WANTED, dataset.form, "log", split=True)
+        increments, rows, *parts = call(op, arrays, None)
         for step in np.flatnonzero(np.isneginf(increments))[:1]:
             raise ImpossibleData(f"No state can produce the observation at {modelled.locate(step)}")
+        self._parts = parts
         return rows[resumed:], float(increments[resumed:].sum())

@@ -147,3 +147,14 @@ def test_viterbi_keeps_a_nan_wherever_it_is(k):
         path, score = compiled(*arrays)
         assert np.isnan(score)
         assert_array_equal(path, plain(*arrays)[0])
+
+
+@slow
+def test_the_online_filter_keeps_the_states_that_an_outlier_swamped():
+    moves = [[0.6, 0.3, 0.1], [0.2, 0.7, 0.1], [0, 0, 1]]
+    parts = {"x": bh.Normal(0, [1, 1, 9]), "mark": bh.Bernoulli([0.5, 0.2, 0])}
+    hmm = bh.HMM([0.5, 0.5, 0], moves, bh.Independent(**parts))
+    y = np.array([[0, 1], [1e9, np.nan], [0, 0], [1, 0], [0, 1]])
+    online = hmm.online()
+    last = [online.update(row) for row in y][-1]
+    assert_close(last, hmm.filter(np.where(y == 1e9, np.nan, y))[-1])
