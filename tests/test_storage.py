@@ -123,6 +123,20 @@ def test_format_1_still_loads():
     assert hmm.log_likelihood(y, covariates={"x": [0.0]}) == pytest.approx(exact.log_likelihood)
 
 
+def test_format_2_still_loads():
+    hmm = bh.load(DATA / "format-2.json")
+    assert (hmm.states, hmm.terminal) == (("well", "dead"), ("dead",))
+    found = hmm.log_likelihood([0.5, None], covariates={"x": [1, 1]}, known_states=[None, "dead"])
+    assert found == pytest.approx(stats.norm.logpdf(0.5, 2 * np.exp(-1)) + np.log(0.1))
+    posterior = bh.load(DATA / "format-2.nc")
+    assert posterior.terminal == ("dead",)
+    assert posterior.viterbi()[0].tolist() == ["well"] * 5 + ["dead"]
+    y, draws = [0.1, -0.3, 0.8, 0.2, -1.0], posterior.idata.posterior
+    stay, mu = (x.to_numpy().ravel() for x in (draws["transition"][..., 0, 0], draws["mu"][..., 0]))
+    each = stats.norm.pdf(y, mu[:, None]).prod(1) * stay**4 * (1 - stay)
+    assert posterior.log_likelihood() == pytest.approx(np.log(each.mean()))
+
+
 def test_own_family_must_be_passed(tmp_path):
     FAMILIES["own-Laplace"].hmm.save(path := tmp_path / "model.json")
     with pytest.raises(ValueError, match="'Laplace'.*families="):

@@ -5,13 +5,14 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from scipy.linalg import expm
 
 import bayes_hmm as bh
-from tests.bayes.helpers import assert_recovered, flat, quick_fit
+from tests.bayes.helpers import PYTHON, assert_recovered, flat, quick_fit
 
 nan = np.nan
 STATES = ["well", "ill", "dead"]
@@ -139,6 +140,7 @@ def test_the_posterior():
     gone = np.isnan(posterior.idata.posterior_predictive["y"].to_numpy()).reshape(-1, len(y))
     same = np.diff(data["groups"]) == 0
     assert gone.any()
+    assert np.isnan(pm.draw(posterior.model["y"], 5, random_seed=1, **PYTHON)).any()
     assert (gone[:, 1:] >= gone[:, :-1])[:, same].all()
 
 

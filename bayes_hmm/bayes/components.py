@@ -46,7 +46,7 @@ def aligned_components(stored: Arrays, k: int, count: int, trial: Trial) -> dict
         ]
         for state in states:
             parts = _parts(result, places, state)
-            orders = relabel._component_orders(sorted(parts, key=_is_weights))
+            orders = relabel.component_orders(sorted(parts, key=_is_weights))
             for part in parts:
                 part[...] = relabel.permuted(part, [0], orders)
         if states:

@@ -41,6 +41,11 @@ class Evaluator:
         self._inputs = variables | data
         self._data = {name: x.get_value() for name, x in data.items()}
 
+    @property
+    def has_single_row(self) -> bool:
+        """Whether a kernel may broadcast data that PyMC would refuse to."""
+        return any(1 in x.shape for x in self._data.values())
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "_program"}
 

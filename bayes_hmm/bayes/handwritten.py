@@ -74,6 +74,8 @@ class Handwritten:
         self.dataset.whole = tied or any(varying.values())
         with _fitting(self.rv.name, len(y)):
             log_emissions(self.dataset, self.derive(self.derive.example))
+            if len(y) > 1 and self.derive.has_single_row:
+                model.compile_logp(self.rv, mode=PYTHON)(model.initial_point())
 
     def _evaluator(self, tensors: Symbols) -> Evaluator:
         variables = {x.name: x for x in self.model.free_RVs}

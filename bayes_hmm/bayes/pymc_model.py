@@ -63,6 +63,7 @@ class ObservedRV(RandomVariable):
     def on(cls, dataset: Dataset) -> "ObservedRV":
         """A subclass holds the data, because PyTensor copies random ops by their class."""
         y, learned = dataset.observations(), dataset.structure.learned
+        y = y.astype(np.float64) if simulation.has_holes(dataset) else y
         axes = [",".join(f"a{i}_{j}" for j in range(len(v.shape))) for i, v in enumerate(learned)]
         signature = f"({'),('.join(axes)})->({'t,d' if y.ndim > 1 else 't'})"
         kind = type(cls.__name__, (cls,), {"dataset": dataset, "y": y, "signature": signature})
@@ -82,7 +83,7 @@ class ObservedRV(RandomVariable):
         }
 
     def rng_fn(self, rng: np.random.Generator, *arguments: Any) -> np.ndarray:
-        return simulation.simulate(self.dataset, self.values(arguments[:-1]), rng)[0]
+        return simulation.replicate(self.dataset, self.values(arguments[:-1]), rng)
 
 
 @_logprob.register(ObservedRV)

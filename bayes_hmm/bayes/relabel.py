@@ -119,7 +119,7 @@ def _component_variables(structure: Structure, axis: Axis) -> list[str]:
     return sorted(names, key=lambda name: name.endswith("weights"))
 
 
-def _component_orders(parts: list[np.ndarray]) -> np.ndarray:
+def component_orders(parts: list[np.ndarray]) -> np.ndarray:
     """Match ``(draws, components, ...)`` across draws, and sort by the first part's first entry."""
     features = np.concatenate([x.reshape(*x.shape[:2], -1) for x in parts], axis=2)
     features = (features - features.mean((0, 1))) / (features.std((0, 1)) + 1e-300)
@@ -137,7 +137,7 @@ def _align_components(structure: Structure, draws: dict[str, np.ndarray]) -> Non
     for axis in axes:
         names = _component_variables(structure, axis) if axis.name.endswith("component") else []
         for state in range(structure.k if names else 0):
-            orders = _component_orders([draws[name][:, state] for name in names])
+            orders = component_orders([draws[name][:, state] for name in names])
             for name in names:
                 draws[name][:, state] = permuted(draws[name][:, state], [0], orders)
 

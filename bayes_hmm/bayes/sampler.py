@@ -12,6 +12,7 @@ import xarray as xr
 from bayes_hmm.arguments import check_count, check_probability
 from bayes_hmm.bayes import nuts, trace
 from bayes_hmm.bayes.density import Target
+from bayes_hmm.core.precision import sampling_in_float64
 from bayes_hmm.parallel import threads
 from bayes_hmm.programs import Arrays
 
@@ -103,7 +104,9 @@ class Sampler:
             return idata, target.space.many_values(target.theta(z.reshape(-1, z.shape[2])))
         mode = target.space.values(target.theta(np.zeros(target.space.size)))
         options |= {"initvals": mode, "compute_convergence_checks": False, "quiet": self.quiet}
-        idata = pm.sample(model=model(), random_seed=seed, nuts=settings, **options | self.options)
+        options |= self.options
+        with sampling_in_float64(**options):
+            idata = pm.sample(model=model(), random_seed=seed, nuts=settings, **options)
         return idata, trace.flattened(self._whole(idata, plan).posterior.to_dataset(), mode)
 
     def _whole(self, idata: xr.DataTree, plan: Plan) -> xr.DataTree:

@@ -16,7 +16,8 @@ from bayes_hmm.bayes.evaluator import Evaluator, given_observations, untagged
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.inference.scores import log_emissions
 from bayes_hmm.programs import Arrays
-from bayes_hmm.training.symmetry import classes_of, reordered
+from bayes_hmm.renumbering import reordered
+from bayes_hmm.training.symmetry import classes_of
 
 _MOST_GUESSES = 4096
 _STATE_AXES = {"rest": [], "initial": [-1], "transition": [-1, -2], "log_emission": [-1]}

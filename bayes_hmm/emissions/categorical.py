@@ -27,7 +27,7 @@ from bayes_hmm.emissions.vectors import RowFamily
 from bayes_hmm.parameters.domains import Axis, Probabilities, Slot
 from bayes_hmm.parameters.labelled import names_along
 from bayes_hmm.parameters.specs import last_axis
-from bayes_hmm.programs import Arrays, Key, Symbols, namespace
+from bayes_hmm.programs import Arrays, Symbols, namespace
 
 
 def _log(p: TensorVariable) -> TensorVariable:
@@ -210,10 +210,6 @@ class Multinomial(RowFamily):
         super().__init__(columns, p=p)
         self.n = None if n is None else int(n)
 
-    @property
-    def key(self) -> Key:
-        return type(self)
-
     def options(self) -> dict[str, Any]:
         return {"n": self.n, **super().options()}
 
@@ -264,16 +260,23 @@ class Multinomial(RowFamily):
             raise ValueError("Multinomial needs n=, the number of trials, to simulate or forecast")
         return self.n
 
+    def _totals(self, y: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(y).any(1), self.n or 0, np.nansum(y, 1)).astype(np.int64)
+
     def mean(self, p: Arrays) -> np.ndarray:
         return self._trials() * p["p"]
 
     def cdf(self, p: Arrays, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        trials = np.where(np.isnan(y).any(1), self.n or 0, np.nansum(y, 1)).astype(np.int64)
-        y, trials = np.nan_to_num(y)[:, None], trials[:, None, None]
+        y, trials = np.nan_to_num(y)[:, None], self._totals(y)[:, None, None]
         return np.where(y > 0, bdtr(y - 1.0, trials, p["p"]), 0.0), bdtr(y * 1.0, trials, p["p"])
 
     def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.multinomial(self._trials(), in_state(p["p"], states))
+
+    def redraw(
+        self, p: Arrays, states: np.ndarray, rng: np.random.Generator, y: np.ndarray
+    ) -> np.ndarray:
+        return rng.multinomial(self._totals(y), in_state(p["p"], states))
 
     def estimate(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:
         xp = namespace(y)

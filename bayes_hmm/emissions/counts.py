@@ -11,7 +11,7 @@ from bayes_hmm.emissions import support
 from bayes_hmm.emissions.family import Family, Update
 from bayes_hmm.emissions.sums import totals, weighted_sum
 from bayes_hmm.parameters.domains import Count, Intensity, Positive, Probability, Shape, Typical
-from bayes_hmm.programs import Key, namespace
+from bayes_hmm.programs import namespace
 
 
 class _Counts(Family):
@@ -74,10 +74,6 @@ class Binomial(Family):
             raise ValueError("n cannot be learned, so it must be given as a number")
         most = self.n.max()
         self.support = support.Support(0, most, f"a whole number from 0 to {most:.0f}", True)
-
-    @property
-    def key(self) -> Key:
-        return type(self)
 
     def dist(self, **p: TensorVariable) -> TensorVariable:
         return pm.Binomial.dist(n=p["n"].astype("int64"), p=p["p"])

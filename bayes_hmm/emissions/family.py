@@ -291,6 +291,12 @@ class Family:
                 function = _samplers[key] = sampler(list(inputs.values()), self.dist(**inputs))
         return function(rng, *p.values())
 
+    def redraw(
+        self, p: Arrays, states: np.ndarray, rng: np.random.Generator, y: np.ndarray
+    ) -> np.ndarray:
+        """Like `draw`, but keeping whatever the density takes as given in `y`, such as a total."""
+        return self.draw(p, states, rng)
+
     # Starting values and default priors.
 
     def guess(self, y: np.ndarray, weights: np.ndarray, update: Update) -> None:

@@ -237,6 +237,13 @@ class Independent(Family):
             [x.draw(self._own(name, p), states, rng) for name, x in self.parts.items()]
         )
 
+    def redraw(
+        self, p: Arrays, states: np.ndarray, rng: np.random.Generator, y: np.ndarray
+    ) -> np.ndarray:
+        return np.column_stack(
+            [x.redraw(self._own(name, p), states, rng, y[:, at]) for name, x, at in self._layout()]
+        )
+
     def fit(self, y: np.ndarray, weights: np.ndarray, update: Update, *, rough: bool) -> None:
         for name, part, at in self._layout():
             renamed = _Renamed(update, name, self._own(name, update.current))

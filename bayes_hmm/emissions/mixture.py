@@ -148,8 +148,15 @@ class Mixture(Family):
         return self._average(p, low), self._average(p, high)
 
     def draw(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        chosen = states * self.n_components + draw_codes(p["weights"], states, rng)
-        return self.component.draw(self._flat(p), chosen, rng)
+        return self.component.draw(self._flat(p), self._chosen(p, states, rng), rng)
+
+    def redraw(
+        self, p: Arrays, states: np.ndarray, rng: np.random.Generator, y: np.ndarray
+    ) -> np.ndarray:
+        return self.component.redraw(self._flat(p), self._chosen(p, states, rng), rng, y)
+
+    def _chosen(self, p: Arrays, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return states * self.n_components + draw_codes(p["weights"], states, rng)
 
     def fit(self, y: np.ndarray, weights: np.ndarray, update: Update, *, rough: bool) -> None:
         if rough:

@@ -93,7 +93,7 @@ class MvNormal(RowFamily):
 
     @property
     def key(self) -> Key:
-        return type(self), self._full or self.covariance
+        return super().key, self._full or self.covariance
 
     def options(self) -> dict[str, Any]:
         return {"covariance": self.covariance, **super().options()}

@@ -102,8 +102,14 @@ def draw_observations(
 ) -> np.ndarray:
     """Draw given `states`, feeding back any lags from `history`, (sequences, lag terms), on."""
     structure, inputs = dataset.structure, dataset.inputs
+    family, given = structure.emission, dataset.per_step() if dataset.has_observations else None
+
+    def draw(inputs: Inputs, rows: Any) -> np.ndarray:
+        arguments = structure.emission_arrays(values, inputs), states[rows], rng
+        return family.draw(*arguments) if given is None else family.redraw(*arguments, given[rows])
+
     if not structure.lags:
-        return structure.emission.draw(structure.emission_arrays(values, inputs), states, rng)
+        return draw(inputs, slice(None))
     starts, lengths = dataset.data.starts, dataset.data.lengths
     lagged = np.array(history, np.float64)
     width, visited, draws = lagged.shape[1] // structure.lags, [], []
@@ -111,7 +117,7 @@ def draw_observations(
         alive = np.flatnonzero(lengths > step)
         rows = starts[alive] + step
         now = Inputs({name: x[rows] for name, x in inputs.steps.items()} | {LAGS: lagged[alive]})
-        drawn = structure.emission.draw(structure.emission_arrays(values, now), states[rows], rng)
+        drawn = draw(now, rows)
         visited.append(rows)
         draws.append(drawn)
         lagged[alive] = np.column_stack([drawn, lagged[alive, :-width]])

@@ -18,6 +18,9 @@ ROUNDING = 1e-4  # Rows that sum to within this of 1 are renormalised.
 _SPARSEST = 1e-10  # Below concentration 1 the density has no mode; it is capped here.
 _LEAST = 1e-290  # A learned probability never rounds to zero, which would rule data out.
 _PRIOR_WEIGHT = 4.0  # The most observations that a row's default prior is worth.
+# Of several ways out of a state, together. Where each state is left only once or twice, more
+# makes visits too short, and less rules out the moves that were not seen.
+_EXIT_WEIGHT = 0.65
 
 
 class Simplex(Variable):
@@ -56,11 +59,9 @@ class Simplex(Variable):
 
     def _default_concentration(self, stay: Any) -> np.ndarray:
         others = np.maximum((self.free & ~np.array(stay)).sum(-1, keepdims=True), 1)
-        # With many states each is left only once or twice, so exits add up to a half, not one.
-        each = np.where(
-            (self.free & stay).any(-1, keepdims=True), 1 / (2 * others - 1), _PRIOR_WEIGHT / others
-        )
-        return np.where(stay, 1.0, np.minimum(each, 1.0)) * np.ones(self.shape)
+        exits = np.where(others > 1, _EXIT_WEIGHT, 1.0)
+        weight = np.where((self.free & stay).any(-1, keepdims=True), exits, _PRIOR_WEIGHT)
+        return np.where(stay, 1.0, np.minimum(weight / others, 1.0)) * np.ones(self.shape)
 
     @property
     def heeds_sticky(self) -> bool:

@@ -119,7 +119,7 @@ class Variable:
     @cached_property
     def key(self) -> Key:
         """All that the graphs depend on."""
-        kinds = type(self), type(self.domain)
+        kinds = type(self), type(self.domain), self.domain.width
         return (*kinds, self.name, self.shape, self.size, self.penalised, self.prior)
 
     def own(self, symbols: Symbols) -> Symbols:

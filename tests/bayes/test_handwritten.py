@@ -58,6 +58,13 @@ def test_data_that_set_data_left_behind_is_refused(stale, message, length):
         bh.Posterior(model, as_idata(model, mu=MU))
 
 
+def test_data_with_one_row_is_not_broadcast():
+    model, _ = with_data()
+    pm.set_data({"x": X[:1]}, model)
+    with pytest.raises(ValueError, match="pm.set_data"):
+        bh.Posterior(model, as_idata(model, mu=MU))
+
+
 @pytest.mark.parametrize("index", [3, pytest.param(-(10**9), marks=slow)])
 def test_an_index_past_its_array_is_refused(index):
     model, _ = with_data()

@@ -16,7 +16,7 @@ def test_moves_have_the_exact_posterior_of_one_stay_and_under_one_exit():
     posterior = quick_fit(states * 1.0, known, known_states=states, draws=1000, sticky=3)
     counts = np.zeros((5, 5))
     np.add.at(counts, (states[:-1], states[1:]), 1)
-    a, draws = counts + np.where(np.eye(5), 1 + 3, 1 / 7), flat(posterior)["transition"]
+    a, draws = counts + np.where(np.eye(5), 1 + 3, 0.65 / 4), flat(posterior)["transition"]
     uniform = stats.beta.cdf(draws, a, a.sum(1, keepdims=True) - a)
     assert_allclose(uniform.mean(0), 0.5, atol=0.04)
     assert_allclose((uniform < 0.1).mean(0), 0.1, atol=0.04)

@@ -140,3 +140,15 @@ def test_a_second_run_says_why(monkeypatch, caplog):
     monkeypatch.setattr(checks, "divergences", lambda idata: 1)
     quick_fit(Y, bh.Normal(), 2)
     assert "1 divergence(s), so it is starting again" in caplog.text
+
+
+@pytest.mark.parametrize("inside", ["alone", "Mixture", "Independent"])
+def test_replicates_keep_each_rows_total(inside):
+    totals = np.tile([0, 0, 4, 9, 12], 8)
+    y, family = np.random.default_rng(0).multinomial(totals, [0.2, 0.3, 0.5]), bh.Multinomial()
+    family = {"Mixture": bh.Mixture(family, 2), "Independent": bh.Independent(a=family)}.get(
+        inside, family
+    )
+    posterior = quick_fit(y, family, 1, draws=10, tune=20, target_accept=0.8)
+    assert (posterior.idata.posterior_predictive["y"].sum("column") == totals).all()
+    assert posterior.forecast().mean.sum() > 3
