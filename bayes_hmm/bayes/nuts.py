@@ -16,6 +16,7 @@ from bayes_hmm.parameters.space import THETA
 
 # The user data is [closure, count, *arguments], in the layout of `core.compiler.native`. The
 # first argument is the position, and the last three are the value, the gradient and its length.
+# A positive status rejects the point; a negative one would make nutpie panic.
 _LOG_DENSITY = """
 def log_density(size, position, gradient, value, data):
     arguments = numba.carray(data, 2 + data[1])[2:].copy()
@@ -24,7 +25,7 @@ def log_density(size, position, gradient, value, data):
     arguments[-3] = numba.carray(value, 1).ctypes.data
     arguments[-2] = slopes.ctypes.data
     if invoke(data[0], arguments):
-        return -1
+        return 3
     total = value[0]
     for slope in slopes:
         total += 0.0 * slope

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytensor
@@ -96,3 +97,12 @@ with install_recorder("numba:compile") as compiles:
 assert kernel.call([1, 2]) == [6] and not compiles.buffer
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_op_that_runs_in_python_is_safe_on_threads():
+    x = pt.tensor(shape=(20, 3, 3))
+    determinants = Kernel([x], [pt.linalg.det(x)]).call
+    matrices = np.random.default_rng(0).normal(size=(300, 20, 3, 3))
+    with ThreadPoolExecutor(4) as pool:
+        found = [result for (result,) in pool.map(determinants, matrices)]
+    assert_allclose(found, np.linalg.det(matrices))

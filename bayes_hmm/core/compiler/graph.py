@@ -1,6 +1,7 @@
 """Walk a PyTensor graph, deciding which tensors are fused and which are kept in memory."""
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from functools import singledispatch
@@ -27,6 +28,7 @@ from bayes_hmm.core.compiler.native import Callback, as_arrays
 from bayes_hmm.core.compiler.tensor import Buffer, Tensor, materialise
 
 _FOLDED_ELEMENTS = 4096
+_PERFORMING = threading.RLock()  # Some ops, such as Blockwise, keep their results on the node.
 # Folding these would compile another function, build a large array or raise.
 _NEVER_FOLDED = (OpFromGraph, Alloc, CheckAndRaise, IfElse, Blockwise)
 
@@ -182,7 +184,7 @@ def _read_by(node: Apply) -> list[Variable]:
 
 def _perform(node: Apply, values: list[Any]) -> list[np.ndarray]:
     storage: list[list[Any]] = [[None] for _ in node.outputs]
-    with np.errstate(all="ignore"):
+    with _PERFORMING, np.errstate(all="ignore"):
         node.op.perform(node, values, storage)
     return [
         np.asarray(cell[0], v.type.dtype) for v, cell in zip(node.outputs, storage, strict=True)
