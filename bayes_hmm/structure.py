@@ -18,7 +18,7 @@ from bayes_hmm.emissions.family import check_family
 from bayes_hmm.emissions.independent import prefix_of
 from bayes_hmm.parameters.chains import Generator, Stationary
 from bayes_hmm.parameters.domains import Axis, Count, Probabilities, Typical
-from bayes_hmm.parameters.groups import separate_group_axes
+from bayes_hmm.parameters.groups import GroupEffects, separate_group_axes
 from bayes_hmm.parameters.labelled import Labelled, in_order, names_along
 from bayes_hmm.parameters.parameter import Inputs, Parameter, Plain
 from bayes_hmm.parameters.regression import Linear
@@ -212,6 +212,10 @@ class Structure:
     def mixed(self) -> bool:
         """Whether the components of a mixture are hidden too."""
         return any(part.family.unmixed is not part.family for part in self.columns())
+
+    @property
+    def group_effects(self) -> list[GroupEffects]:
+        return [own for x in self.everything if isinstance(x, Linear) for own in x.groups]
 
     @cached_property
     def reads_covariates(self) -> bool:

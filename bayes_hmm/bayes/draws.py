@@ -13,6 +13,7 @@ from bayes_hmm.programs import Arrays
 _THREADED_CELLS = 10_000  # Below this, Python's share of the work makes threads slower.
 _BATCH_CELLS = 2_000_000
 _TAIL_CELLS = 50_000_000
+_MOST_CELLS = 10_000_000  # Of results that are kept for every draw.
 
 
 class Band(NamedTuple):
@@ -110,3 +111,16 @@ def _tails(parts: list[np.ndarray], kept: int) -> np.ndarray:
     if values.shape[1] <= 2 * kept:
         return values
     return np.concatenate([values[:, :kept], values[:, -kept:]], axis=1)
+
+
+def summarised(
+    compute: Callable, models: Draws, interval: float | None, median: bool = False
+) -> Any:
+    """The mean or median of a function of the models, in a `Band` if `interval` is given."""
+    cells = compute(models[0]).size
+    models = models.thinned(max(100, _MOST_CELLS // cells))
+    values = stacked(lambda draw: compute(models[draw]), len(models), cells)
+    estimate = np.median(values, axis=0) if median else values.mean(0)
+    if interval is None:
+        return estimate
+    return band(values.__getitem__, len(values), cells, interval)._replace(estimate=estimate)

@@ -21,14 +21,13 @@ from bayes_hmm.emissions import Family
 from bayes_hmm.hmm import HMM
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.parallel import serial_blas
-from bayes_hmm.parameters.regression import Linear
-from bayes_hmm.parameters.variables import Variable
 from bayes_hmm.training.baum_welch import best_runs, training_data
 from bayes_hmm.training.result import warn
 from bayes_hmm.training.run import DROPPED, Run
 from bayes_hmm.training.starts import Starts
 from bayes_hmm.training.steps import Trainer, Values
 
+MOST_STORED = 2_000_000_000  # Numbers in the draws: 16 GB.
 _CAREFUL = 0.98
 _DRAWS, _MORE_DRAWS = 1000, 3000
 _SHORT_TUNE, _AMPLE = 200, 50  # The second is in observations for each parameter.
@@ -124,13 +123,17 @@ def fit(
     dataset = dataset_for(
         y, emission, n_states, {**options, **chain, "terminal": terminal, "sticky": sticky}
     )
+    size = chains * (draws or _DRAWS) * sum(v.free.size for v in dataset.structure.learned)
+    if size > MOST_STORED:
+        raise ValueError(
+            f"The draws would hold {size:,} numbers, more than the limit of {MOST_STORED:,}. "
+            "Lower draws= or chains=, or use bh.baum_welch"
+        )
     # Group terms have no useful mode, so the search leaves them out.
-    grouped = [
-        v for x in dataset.structure.everything if isinstance(x, Linear) for v in x.variables[1:]
-    ]
+    grouped = [v for x in dataset.structure.group_effects for v in x.variables]
     trainer = Trainer(dataset, held=grouped)
     runs = best_runs(trainer, n_starts, rng, 200, 1e-3, bool(sampler.progressbar))
-    target = _target(dataset, runs[0].values, grouped)
+    target = _target(dataset, runs[0].values)
     model = partial(pymc_model, dataset, target.space, target.scales)
     began = perf_counter()
 
@@ -166,12 +169,12 @@ def fit(
     return posterior
 
 
-def _target(dataset: Dataset, best: Values, grouped: list[Variable]) -> Target:
+def _target(dataset: Dataset, best: Values) -> Target:
     """Maximum likelihood often lies on a boundary, so find the posterior's mode from near it."""
     structure = dataset.structure
     anchor = {name: v.start(best[name]) for name, v in structure.variables.items()}
     target = Target(dataset, sampling_space(dataset, anchor))
-    spreads = [v in grouped and v.name.endswith("_sigma") for v in structure.learned]
+    spreads = [any(v is x.variables[0] for x in structure.group_effects) for v in structure.learned]
     target.whiten(np.repeat(spreads, [v.size for v in structure.learned]))
     return target
 

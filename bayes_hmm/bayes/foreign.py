@@ -23,7 +23,7 @@ from bayes_hmm.distribution.densities import (
     steady_parameters,
 )
 from bayes_hmm.emissions import Family, support
-from bayes_hmm.emissions.family import sampler
+from bayes_hmm.emissions.sampler import sampler
 from bayes_hmm.programs import Arrays, Symbols
 
 # From the parameters of PyMC's random ops, which are not always those of `.dist()`.

@@ -30,11 +30,9 @@ from bayes_hmm.inference.forecast import forecast
 from bayes_hmm.inference.residuals import pseudo_residuals
 from bayes_hmm.parameters.chains import Generator, stationary_law
 from bayes_hmm.programs import Arrays
-from bayes_hmm.structure import Structure
 from bayes_hmm.training.run import Run
 
 _SOME_DRAWS = 1000  # Enough for results that cost more than a pass over the data.
-_MOST_CELLS = 10_000_000  # Of results that are kept for every draw.
 
 
 class Posterior:
@@ -70,7 +68,7 @@ class Posterior:
             raise TypeError(
                 "Posterior takes a PyMC model and then its draws, as pm.sample returns them"
             )
-        idata, group = idata.copy(), idata.children["posterior"].to_dataset()
+        idata, group = idata.copy(), idata.children["posterior"].to_dataset().copy(deep=True)
         built = [x.owner.op for x in model.observed_RVs if isinstance(x.owner.op, ObservedRV)]
         if built:
             dataset = built[0].dataset
@@ -81,7 +79,7 @@ class Posterior:
                     "with it. Compute them from posterior.idata, or write a model around "
                     "bh.HiddenMarkov"
                 )
-            values = relabel.relabelled(dataset, _draws_in(group, dataset.structure).stored)
+            values = relabel.relabelled(dataset, trace.draws_in(group, dataset.structure).stored)
             idata["posterior"] = trace.posterior_group(dataset, values, group)
             self._setup(dataset, idata, None)
         else:
@@ -109,7 +107,7 @@ class Posterior:
         self._make_model, self._name = make_model, name
         group = idata.children["posterior"].to_dataset()
         self._names = [str(name) for name in group.data_vars]
-        self._draws = draws or _draws_in(group, dataset.structure)
+        self._draws = draws or trace.draws_in(group, dataset.structure)
         self.modes: list[tuple[float, HMM]] = []
         self._runs: list[Run] = []  # Of the search that came before sampling.
         self._step_terms = predictive.attach(idata, name, dataset, self._draws)
@@ -238,10 +236,10 @@ class Posterior:
         for name, x in stored.items():
             values[name] = np.where(np.ptp(x, axis=0), x.mean(0), x[0])  # Known entries stay exact.
         # A group's effect is a spread times an offset, and it is that product that is averaged.
-        for name in stored:
-            sigma = name.removesuffix("offset") + "sigma"
-            if name.endswith("_offset") and sigma in stored:
-                values[name] = (stored[name] * stored[sigma][:, None]).mean(0) / values[sigma]
+        for effects in self._structure.group_effects:
+            sigma, offset = (v.name for v in effects.variables)
+            if sigma in stored and offset in stored:
+                values[offset] = (stored[offset] * stored[sigma][:, None]).mean(0) / values[sigma]
         return HMM._of(self._structure, values)
 
     def _engines(
@@ -380,7 +378,7 @@ class Posterior:
         """Summarise a function of each draw's transition probabilities or rates."""
         structure, inputs = self._structure, long_run.inputs_at(self._structure, covariates)
         has_rows = structure.transition.varies and not isinstance(structure.transition, Generator)
-        return _summarised(
+        return over.summarised(
             lambda values: compute(long_run.moves(structure, values, inputs)),
             self._draws.thinned(_SOME_DRAWS if has_rows else None),
             interval,
@@ -393,7 +391,7 @@ class Posterior:
         """Return the mean transition matrix, or a `Band` if `interval` is given."""
         if gap is None and not isinstance(self._structure.transition, Generator):
             return self._long_run(np.asarray, covariates, interval)
-        return _summarised(
+        return over.summarised(
             lambda values: long_run.probabilities(self._structure, values, covariates, gap),
             self._draws.thinned(_SOME_DRAWS),
             interval,
@@ -412,24 +410,3 @@ class Posterior:
         from bayes_hmm.bayes.storage import save_posterior
 
         save_posterior(self, path)
-
-
-def _draws_in(group: xr.Dataset, structure: Structure) -> Draws:
-    stored = trace.flattened(group, [v.name for v in structure.learned])
-    for v in structure.learned:
-        if v.silent is not None:  # Their placeholders are shown as NaN.
-            stored[v.name] = np.where(v.free, stored[v.name], v.known)
-    return Draws(stored, structure.known)
-
-
-def _summarised(
-    compute: Callable, models: Draws, interval: float | None, median: bool = False
-) -> Any:
-    """The mean or median of a function of the models, in a `Band` if `interval` is given."""
-    cells = compute(models[0]).size
-    models = models.thinned(max(100, _MOST_CELLS // cells))
-    values = over.stacked(lambda draw: compute(models[draw]), len(models), cells)
-    estimate = np.median(values, axis=0) if median else values.mean(0)
-    if interval is None:
-        return estimate
-    return over.band(values.__getitem__, len(values), cells, interval)._replace(estimate=estimate)

@@ -9,9 +9,11 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from bayes_hmm.bayes.draws import Draws
 from bayes_hmm.data.tables import as_pandas
 from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.programs import Arrays
+from bayes_hmm.structure import Structure
 
 OBSERVED_NAME = "y"
 SAMPLE_DIMS = ("chain", "draw")
@@ -77,6 +79,14 @@ def flattened(posterior: xr.Dataset, names: Iterable[str]) -> dict[str, np.ndarr
         values = posterior[name].transpose(*SAMPLE_DIMS, ...).to_numpy()
         found[name] = values.reshape(-1, *values.shape[2:])
     return found
+
+
+def draws_in(group: xr.Dataset, structure: Structure) -> Draws:
+    stored = flattened(group, [v.name for v in structure.learned])
+    for v in structure.learned:
+        if v.silent is not None:  # Their placeholders are shown as NaN.
+            stored[v.name] = np.where(v.free, stored[v.name], v.known)
+    return Draws(stored, structure.known)
 
 
 def posterior_group(dataset: Dataset, draws: Arrays, like: xr.Dataset) -> xr.Dataset:

@@ -49,6 +49,11 @@ class NegativeBinomial(_Counts):
         "alpha": Shape(lambda mean, sd: mean**2 / np.maximum(sd**2 - mean, 0.05 * mean**2)),
     }
 
+    def typical(self, y: np.ndarray, counts: np.ndarray) -> dict[str, Typical]:
+        """Pooling the states adds dispersion, and the data says little against too much of it."""
+        found = super().typical(y, counts)
+        return found | {"alpha": found["alpha"]._replace(value=np.maximum(found["alpha"].value, 5))}
+
 
 class Bernoulli(Family):
     """Zeros and ones, or booleans, with probability `p` of a one."""

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Protocol, Self
@@ -14,14 +13,13 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.moments.means import mean as distribution_mean
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.pytensorf import find_rng_nodes
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.op import RandomVariable
 
 from bayes_hmm import programs
 from bayes_hmm.core.compiler.kernel import graphs_in_float64
 from bayes_hmm.data import Raw
 from bayes_hmm.data.values import fill_gaps, has_gaps
+from bayes_hmm.emissions.sampler import sampler
 from bayes_hmm.emissions.sums import moments, spreads
 from bayes_hmm.emissions.support import RADIANS, REAL, Support
 from bayes_hmm.keys import GraphKey, refuse_outdated
@@ -378,23 +376,6 @@ class Collector:
         ratio = top / bottom
         self.current[name] = then(ratio) if then else ratio
         return self.current[name]
-
-
-def sampler(inputs: list[TensorVariable], drawn: TensorVariable) -> Callable:
-    """Return ``draw(rng, *inputs)``. NumPy draws whole arrays, so Numba would gain nothing."""
-    op = drawn.owner.op
-    if isinstance(op, RandomVariable) and [*op.dist_params(drawn.owner)] == inputs:
-        return lambda rng, *arrays: np.asarray(op.rng_fn(rng, *arrays, None), drawn.dtype)
-    function = pm.compile(inputs, drawn, mode=programs.PYTHON, on_unused_input="ignore")
-    generators, lock = find_rng_nodes([drawn]), threading.Lock()
-
-    def draw(rng: np.random.Generator, *arrays: Any) -> np.ndarray:
-        with lock:
-            for generator in generators:
-                generator.set_value(np.random.default_rng(rng.integers(2**63)), borrow=True)
-            return function(*arrays)
-
-    return draw
 
 
 def table_of(count: int) -> np.ndarray:

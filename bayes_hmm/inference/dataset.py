@@ -201,7 +201,7 @@ def _refuse_unused(structure: Structure, data: Sequences, new_groups: bool) -> N
             "covariates= was given, but nothing in the model uses them. Name their columns in a "
             'formula, as in transition=bh.Regression("x"), or leave covariates= out'
         )
-    if new_groups and not any(len(x.variables) > 1 for x in structure.everything):
+    if new_groups and not structure.group_effects:
         raise ValueError("new_groups= is for a model with a group term, such as (1 | id)")
 
 

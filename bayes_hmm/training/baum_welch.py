@@ -16,7 +16,6 @@ from bayes_hmm.inference.dataset import Dataset
 from bayes_hmm.parallel import serial_blas
 from bayes_hmm.parameters import domains
 from bayes_hmm.parameters.parameter import Plain
-from bayes_hmm.parameters.regression import Linear
 from bayes_hmm.parameters.specs import Rates, Regression, Shared
 from bayes_hmm.renumbering import renumbered
 from bayes_hmm.structure import Structure
@@ -133,9 +132,8 @@ def _described(trainer: Trainer, run: Run) -> tuple:
 
 
 def refuse_group_terms(structure: Structure) -> None:
-    for parameter in structure.everything:
-        if isinstance(parameter, Linear) and any(v.size for v in parameter.variables[1:]):
-            raise ValueError("Group terms such as (1 | id) must be averaged over, so use bh.fit")
+    if any(v.size for x in structure.group_effects for v in x.variables):
+        raise ValueError("Group terms such as (1 | id) must be averaged over, so use bh.fit")
 
 
 def training_data(

@@ -96,6 +96,7 @@ def test_states_of_one_mean_go_by_spread():
         ({"return_inferencedata": False}, "return_inferencedata"),
         ({"tune": -1}, "tune"),
         ({"draws": 10.5}, "draws"),
+        ({"draws": 10**9}, "limit"),
         ({"chains": "4"}, "chains"),
         ({"nuts": {"target_accept": 2}}, "target_accept"),
         ({"n_components": 2}, "n_states="),
