@@ -258,7 +258,8 @@ class HMM:
         draws : int
             The number of simulated futures, from which intervals are taken.
         future_covariates, future_times : optional
-            `steps` rows for each sequence, if the model needs them.
+            `steps` rows for each sequence, if the model needs them. They are matched to `groups` by
+            its columns, by their index, or as a dict; otherwise they come sequence by sequence.
 
         Returns
         -------

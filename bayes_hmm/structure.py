@@ -139,7 +139,7 @@ class Structure:
         if sticky and not (isinstance(matrix, Simplex) and matrix.heeds_sticky):
             raise ValueError(
                 "sticky= needs a transition matrix whose diagonal is learned, under the default "
-                "prior or a Dirichlet"
+                "prior or a Dirichlet; not a Regression or Rates"
             )
         if isinstance(initial, str):
             self.initial: Parameter = Stationary(self.transition)

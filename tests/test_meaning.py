@@ -46,6 +46,10 @@ RATES = bh.HMM(P, bh.Rates([[0, 0.3], [0.1, 0]]), GAUSS.emission)
                 [1, 2], [0, 1], bh.Poisson(), initial=P, transition=A, pseudocount=1
             ),
         ),
+        ("known_states=", lambda: bh.baum_welch(Y, bh.Normal(), 3, terminal=[2])),
+        ("future_times has 3", lambda: RATES.forecast([1.0], times=[0], future_times=[1, 2, 3])),
+        ("same time", lambda: RATES.smooth([0.0, 4.0], times=[1, 1], known_states=[0, 1])),
+        ("bh.Regression", lambda: bh.Poisson("year * treated")),
         ("discrete", lambda: bh.baum_welch(Y, bh.Normal(pm.Poisson.dist(3)), 2)),
         ("change their units", lambda: bh.baum_welch(Y * 1e200, bh.Normal(), 2)),
         ("initial cannot", lambda: bh.baum_welch(Y, bh.Normal(), 2, initial=bh.Shared())),
@@ -89,6 +93,21 @@ def test_future_rows_are_matched_by_key(keys):
         assert_allclose(found[key].mean, rows["x"])
     with pytest.raises(ValueError, match="only .'id'. of the keys"):
         SLOPES.forecast(np.zeros(6), 2, future_covariates=future[["id", "x"]], **data)
+
+
+@pytest.mark.parametrize("form", ["index", "unnamed index", "dict"])
+def test_future_rows_are_matched_by_their_labels(form):
+    table, x = pd.DataFrame({"site": list("baba"), "x": 0.0}), pd.Series({"a": 10.0, "b": 20.0})
+    x = x.rename_axis("site" if form == "index" else None)
+    future = {"a": {"x": [10]}, "b": {"x": [20]}} if form == "dict" else x.to_frame("x")
+    found = SLOPES.forecast(np.zeros(4), groups="site", covariates=table, future_covariates=future)
+    assert_allclose([found[site].mean[0] for site in "ab"], [10, 20])
+    later = x.to_dict() if form == "dict" else x
+    found = RATES.forecast([nan] * 4, groups=table["site"], times=[0] * 4, future_times=later)
+    for site, gap in x.items():
+        assert_allclose(
+            found[site].state_probabilities[0], P @ expm(RATES.transition.generator * gap)
+        )
 
 
 def test_a_forecast_needs_no_covariate_where_nothing_was_observed():

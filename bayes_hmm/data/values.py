@@ -227,7 +227,8 @@ class Labels:
             refuse(
                 values,
                 lambda x: (x < 0) | (x >= self.count) | (np.floor(x) < x),
-                f"but a {self.what} must be a whole number from 0 to {self.count - 1}",
+                f"but a {self.what} must be a whole number from 0 to {self.count - 1}, "
+                f"unless they are named with {self.what}s=",
             )
         return fill_gaps(values, self.count)
 

@@ -256,9 +256,16 @@ class Engine:
     def impossible(self) -> ImpossibleData:
         step = int(np.isneginf(self.rows("increments", possible=False)[1]).argmax())
         labelled = "" if self.dataset.data.known_states is None else " and known states"
+        times, at_once = self.dataset.data.times, ""
+        if (
+            times is not None
+            and step not in self.dataset.data.starts
+            and times[step] == times[step - 1]
+        ):
+            at_once = ". It has the same time as the step before, so the state cannot have changed"
         return ImpossibleData(
             f"The observations{labelled} are impossible under this model: no state can "
-            f"produce {self.dataset.data.locate(step)} after the steps before it"
+            f"produce {self.dataset.data.locate(step)} after the steps before it{at_once}"
         )
 
     def expected_counts(self) -> tuple[float, list[np.ndarray]]:

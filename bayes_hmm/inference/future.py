@@ -1,5 +1,6 @@
 """The steps that follow each sequence, with the covariates and times that were given for them."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -27,28 +28,41 @@ def future_steps(dataset: Dataset, steps: int, covariates: Any, times: Any) -> D
     unused = "future_covariates= was given, but no later step of this model uses any"
     if covariates is not None and not (changing or individuals or times is not None):
         raise ValueError(unused)
+    keys = _keys(data, individuals)
+    covariates, times = (_listed(x, data.names) for x in (covariates, times))
     try:
         coming = read([simulation.blank(steps)] * n, 0, covariates=covariates, times=times)
     except ValueError as error:
+        cause = re.sub(r"\b(covariates|times)\b", r"future_\1", str(error))
         raise ValueError(
-            f"With steps={steps}, future_covariates and future_times need that many rows for "
-            f"each of {n} sequence(s): {error}"
+            f"With steps={steps}, each of {n} sequence(s) needs that many future rows: "
+            + cause.replace("y has", "the forecast has")
         ) from None
-    rows = _by_sequence(_keys(data, individuals), coming, steps)
+    rows = _by_sequence(keys, _owners(keys, covariates, coming.covariates), steps, "covariates")
+    moments = _by_sequence(keys, _owners(keys, times, None), steps, "times")
     used = changing or individuals or coming.covariates_named or rows is not None
     if covariates is not None and not used:
         raise ValueError(unused)
-    coming = coming if rows is None else coming.take(rows, coming.starts)
+    # Where only one of the two says whose its rows are, the other is in the same order.
+    if coming.covariates is not None and (at := moments if rows is None else rows) is not None:
+        coming.covariates = coming.covariates.iloc[at]
+    if coming.times is not None and (at := rows if moments is None else moments) is not None:
+        coming.times = coming.times[at]
 
     order = np.column_stack([np.arange(n), n + np.arange(n * steps).reshape(n, steps)]).ravel()
     joined = Sequences(
-        Raw(simulation.blank(len(order))), (steps + 1) * np.arange(n), names=data.names, skipped=-1
+        Raw(simulation.blank(len(order))), (steps + 1) * np.arange(n), names=data.names
     )
     if structure.reads_covariates:
         joined.covariates = _covariates(structure, data, coming, steps)
     if (both := data.take(data.ends, np.arange(n)).followed_by(coming)) is not None:
         joined.times, joined.zoned = both[order], data.zoned
-    future = simulation.unobserved(structure, joined, new_groups=dataset.inputs.allow_new_groups)
+    try:
+        future = simulation.unobserved(
+            structure, joined, new_groups=dataset.inputs.allow_new_groups
+        )
+    except ValueError as error:
+        raise ValueError(f"In future_covariates or future_times: {error}") from None
     for name, count in future.inputs.new_groups.items():
         if count > dataset.inputs.new_groups.get(name, 0):
             raise ValueError("future_covariates has a group that is neither in the model nor in y")
@@ -90,27 +104,50 @@ def _keys(data: Sequences, individuals: set) -> pd.DataFrame:
     keys = {}
     for level in map(data.names.get_level_values, range(data.names.nlevels)):
         alike = (x for x in last if last[x].tolist() == level.tolist())
-        if (name := next(alike, None) if level.name is None else level.name) is not None:
-            keys[name] = level.array
+        keys[next(alike, f"group {len(keys)}") if level.name is None else level.name] = level.array
     return pd.DataFrame(keys)
 
 
-def _by_sequence(keys: pd.DataFrame, coming: Sequences, steps: int) -> np.ndarray | None:
+def _listed(given: Any, names: pd.Index | None) -> Any:
+    """A dict with an entry for each group, as a list in the order of the sequences."""
+    if isinstance(given, dict) and names is not None and given.keys() == set(names):
+        return [
+            np.atleast_1d(x) if np.ndim(x) == 0 and not isinstance(x, dict) else x
+            for x in map(given.get, names)
+        ]
+    return given
+
+
+def _owners(keys: pd.DataFrame, given: Any, table: pd.DataFrame | None) -> pd.DataFrame:
+    """The keys that the coming rows hold, in their columns or else in their index."""
+    found = {}
+    if isinstance(given, pd.Series | pd.DataFrame):
+        for level in map(given.index.get_level_values, range(given.index.nlevels)):
+            for name, own in keys.items():
+                # Whole numbers without a name may be mere row numbers.
+                alike = level.dtype.kind not in "iu" and set(level) == set(own)
+                if level.name == name or alike:
+                    found[name] = level.array
+    found |= {name: table[name].array for name in keys if table is not None and name in table}
+    return pd.DataFrame(found)
+
+
+def _by_sequence(
+    keys: pd.DataFrame, given: pd.DataFrame, steps: int, what: str
+) -> np.ndarray | None:
     """The coming rows, sequence by sequence, if they say whose they are."""
-    given = coming.covariates
-    if given is None or not (names := [name for name in keys if name in given]):
+    if not (names := list(given)):
         return None
     known, theirs = (pd.MultiIndex.from_frame(x[names].astype(object)) for x in (keys, given))
     if theirs.equals(known.repeat(steps)):
         return np.arange(len(theirs))
     if not known.is_unique:
         raise ValueError(
-            f"future_covariates has only {names} of the keys {list(keys)}, and its rows are not "
-            "in the order of the sequences. Add the other keys"
+            f"future_{what} has only {names} of the keys {list(keys)}, and its rows are not in "
+            "the order of the sequences. Add the other keys"
         )
     owners = known.get_indexer(theirs)
     if (owners < 0).any() or (np.bincount(owners) != steps).any():
-        raise ValueError(
-            f"future_covariates must have {steps} rows for each {', '.join(map(repr, names))}"
-        )
+        listed = ", ".join(map(repr, names))
+        raise ValueError(f"future_{what} must have {steps} rows for each {listed}")
     return owners.argsort(kind="stable")

@@ -169,7 +169,8 @@ def frozen(spec: Any, name: str) -> Any:
     try:
         array = np.array(spec, dtype=np.float64, order="C")
     except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+        hint = f". For a formula, pass bh.Regression({spec!r})" if isinstance(spec, str) else ""
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}{hint}") from None
     array.flags.writeable = False
     return with_labels(array, spec)
 

@@ -45,13 +45,17 @@ def transitions(
     model : HMM or Posterior
     interval : float
     covariates : DataFrame, optional
-        For a regression: the matrix is averaged over these rows.
+        For a regression: the matrix is averaged over those of these rows that are complete.
     gap : float, optional
         In continuous time: the length of time that the matrix spans.
     """
     check_model(model)
     if np.ndim(gap):
         raise ValueError("gap must be one length of time, since one matrix is plotted")
+    formula = getattr(model._structure.transition, "formula", None)
+    if formula is not None and covariates is not None:
+        covariates = as_frame(covariates, "covariates")
+        covariates = covariates.dropna(subset=covariates.columns.intersection(formula.columns))
     found = _with_interval(
         model, "transition_probabilities", interval, covariates=covariates, gap=gap
     )

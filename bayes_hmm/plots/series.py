@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
+from matplotlib.ticker import MaxNLocator
 
 from bayes_hmm.arguments import check_count
 from bayes_hmm.inference.forecast import Forecast
@@ -162,6 +163,8 @@ def forecast(
     view = View(model, y, {name: x for name, x in options.items() if name not in own}, column)
     ax, ahead = axes(ax, (8, 3.5)), np.arange(1, steps + 1)
     ax.set_xlabel("steps ahead")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    given = "".join(f", if not {literal(name)}" for name in model.terminal or ())
     if view.symbols is not None:
         shares = np.asarray(result.mean).T
         if view.column is not None:  # Among other columns, only the draws tell.
@@ -175,7 +178,7 @@ def forecast(
             for code, marker in zip(likeliest, markers, strict=False)
         ]
         legend(ax, lines, [literal(view.symbols[code]) for code in likeliest])
-        ax.set(ylabel="probability", ylim=(0, None))
+        ax.set(ylabel="probability" + given, ylim=(0, None))
         return ax
     past = view.y[view.dataset.data.starts[-1] :][-history:]
     ax.plot(np.arange(1 - len(past), 1), past, color="black", linewidth=1, label="observed")
@@ -190,7 +193,7 @@ def forecast(
             label=f"{probability:.0%}",
         )
     ax.plot(ahead, view.chosen(np.asarray(result.mean)), "--", color="black", label="mean")
-    ax.set_ylabel(view.label)
+    ax.set_ylabel(view.label + given)
     ax.legend(
         frameon=False,
         ncols=5,

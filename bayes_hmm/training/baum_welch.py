@@ -158,14 +158,19 @@ def training_data(
     dataset.given = sequences
     if not dataset.n_observed:
         raise ValueError("Every observation is missing, so there is nothing to learn from")
-    _refuse_undeclared_terminal(dataset)
+    _check_terminal(dataset)
     return dataset
 
 
-def _refuse_undeclared_terminal(dataset: Dataset) -> None:
-    """Such a state would learn an emission from steps that are not in it, and so claim them."""
+def _check_terminal(dataset: Dataset) -> None:
+    """An undeclared one would learn its emission from other steps, and so claim them."""
     structure = dataset.structure
     if dataset.data.known_states is None:
+        if structure.mortal:
+            raise ValueError(
+                "terminal= needs known_states=, since a step is in a terminal state only if it is "
+                "labelled with it"
+            )
         return
     codes, states = structure.state_codes(dataset.data), np.arange(structure.k)
     never_left = ~(structure.possible_moves & (states != states[:, None])).any(1)

@@ -5,6 +5,7 @@ import os
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,10 @@ class FitResult:
     n_parameters: int
     n_observations: int
     _runs: list[tuple] = field(repr=False)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = f"; its model does, as .hmm.{name}" if name[0] != "_" and hasattr(HMM, name) else ""
+        raise AttributeError(f"A FitResult has no {name!r}{hint}")
 
     @property
     def converged(self) -> bool:
