@@ -26,6 +26,7 @@ def _like_the_checkout(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda x: x.name)
+@pytest.mark.slow
 def test_page_runs_and_prints_what_it_says(page, capsys):
     """A comment that starts with ``# ->`` gives text that the block prints."""
     namespace = {"__name__": "__main__"}
@@ -52,6 +53,7 @@ def test_links_lead_somewhere(page):
         ("tagging", ["watches/VERB", "walks/NOUN", "robot/NOUN", "Filled in: DET NOUN VERB"]),
     ],
 )
+@pytest.mark.slow
 def test_example(name, expected, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr().out

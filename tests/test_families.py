@@ -85,6 +85,7 @@ def assert_recovered(fitted, case, gain, n_parameters):
 
 
 @pytest.mark.parametrize("gaps", [0, 0.15])
+@pytest.mark.slow
 def test_baum_welch_recovers_the_model(case, gaps):
     rng = np.random.default_rng(4)
     y = with_gaps(case.hmm.sample(2000, random_seed=rng)[0], rng, gaps)
@@ -96,6 +97,7 @@ def test_baum_welch_recovers_the_model(case, gaps):
     assert_recovered(result.hmm, case, gain, result.n_parameters)
 
 
+@pytest.mark.slow
 def test_supervised_recovers_the_model(case):
     y, states = case.hmm.sample(2000, random_seed=6)
     hmm = bh.supervised(y, states, case.blank)

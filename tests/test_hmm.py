@@ -41,6 +41,7 @@ def assert_frequencies(paths, probabilities):
 
 
 @pytest.mark.parametrize("name", NUMERIC)
+@pytest.mark.slow
 def test_exact_cases(name):
     check_numeric(name)
 

@@ -60,7 +60,7 @@ def every_result(hmm, y, data):
         hmm.path_log_probability(path, y, **data),
         log_probability,
         hmm.sample_paths(y, 3, random_seed=0, **data),
-        hmm.pseudo_residuals(y, **data),
+        hmm.pseudo_residuals(y, random_seed=0, **data),
         log_likelihood,
         *counts,
     ]
@@ -68,6 +68,7 @@ def every_result(hmm, y, data):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("lengths", [[100], LENGTHS])
+@pytest.mark.slow
 def test_pieces_equal_one_pass(name, lengths, monkeypatch):
     hmm, data = MODELS[name]
     data = {**data, "lengths": lengths}
@@ -82,6 +83,7 @@ def test_pieces_equal_one_pass(name, lengths, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name in NUMERIC if len(NUMERIC[name]["initial"]) < 4])
+@pytest.mark.slow
 def test_exact_cases_in_pieces(name, monkeypatch):
     (hmm, y), expected = numeric_model(name), NUMERIC[name]["expected"]
     cut_into(monkeypatch, len(y) // 30)
@@ -198,6 +200,7 @@ def test_new_data_and_new_numbers_compile_nothing():
     assert work(0, [50, 60]) == work(1, range(1, 60))
 
 
+@pytest.mark.slow
 def test_restarts_on_a_dask_cluster():
     distributed = pytest.importorskip("distributed")
     options = {"n_states": 3, "n_starts": 4, "random_seed": 0, "progressbar": False}

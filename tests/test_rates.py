@@ -50,6 +50,7 @@ def test_each_sequence_has_its_own_clock():
     assert both == pytest.approx(2 * EXACT.log_likelihood)
 
 
+@pytest.mark.slow
 def test_equal_gaps_agree_with_the_discrete_model():
     times, discrete = 2 * np.arange(200), bh.HMM(P, expm(2 * Q), GAUSS.emission)
     assert_allclose(HMM.smooth(Y, times=times), discrete.smooth(Y))
@@ -123,6 +124,7 @@ def test_forecast_measures_gaps_from_the_last_observation():
 
 
 @pytest.mark.parametrize("unit", [1, 1e6])
+@pytest.mark.slow
 def test_absorbing_model_is_recovered_in_any_unit_of_time(unit):
     truth = bh.HMM([1, 0, 0], bh.Rates(ILLNESS / unit), bh.Normal([8, 4, 0], 1))
     times = unit * np.random.default_rng(0).exponential(size=(400, 10)).round(1).cumsum(1).ravel()

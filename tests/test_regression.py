@@ -43,6 +43,7 @@ def normal_densities(y, mu=(0, 4), sigma=1):
 
 
 @pytest.mark.parametrize("name", REGRESSIONS)
+@pytest.mark.slow
 def test_real_optima(reference, name):
     result = REGRESSIONS[name].fit(reference, seed=0)
     assert REGRESSIONS[name].reached_by(result)
@@ -174,6 +175,7 @@ LINE = np.array([[-0.5, 0.6], [1.5, -0.4]])
         ),
     ],
 )
+@pytest.mark.slow
 def test_any_parameter_through_its_link(family, name, log_density):
     hmm = bh.HMM(P, A, family(bh.Regression("x", LINE)))
     x = np.random.default_rng(0).normal(size=4000)

@@ -82,10 +82,13 @@ assert pytensor.function([x], x + 1e-12, mode="JAX")(y)[1] == y[1] + 1e-12
     run(MODEL + program)
 
 
+@pytest.mark.slow
 def test_sampling_in_jax_leaves_it_as_it_was():
     pytest.importorskip("jax")
     program = """
-import os, jax, pymc as pm
+import os
+os.environ.pop("XLA_FLAGS", None)  # An earlier test's NumPyro may have left PyMC's own.
+import jax, pymc as pm
 from bayes_hmm.core.precision import sampling_in_float64
 
 model, flags = bh.build_model([0.1, 4.2, 3.9, 0.3], bh.Normal(), 2), os.environ.get("XLA_FLAGS")
@@ -99,6 +102,7 @@ assert os.environ.get("XLA_FLAGS") == flags and len(jax.devices("cpu")) == 1
 
 
 @pytest.mark.filterwarnings("ignore::bayes_hmm.FitWarning", "ignore:This process")
+@pytest.mark.slow
 def test_the_multiprocessing_backend():
     options = {"n_starts": 2, "random_seed": 1}
     alone = bh.baum_welch(Y, bh.Normal(), 2, **options)

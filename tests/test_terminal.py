@@ -99,6 +99,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_every_family_is_learned(name):
     known, family, count = FAMILIES[name]
     truth = bh.HMM(FIRST, MOVES, known, STATES, ["dead"])
@@ -116,6 +117,7 @@ def test_every_family_is_learned(name):
     assert_allclose(counted.transition, MOVES, atol=0.06)
 
 
+@pytest.mark.slow
 def test_rates_are_recovered_and_no_living_visit_is_dead():
     times = np.random.default_rng(0).uniform(0.3, 1.5, (300, 8)).cumsum(1).ravel()
     truth = bh.HMM([1, 0, 0], bh.Rates(RATES), bh.Normal([100, 70], 10), STATES, ["dead"])

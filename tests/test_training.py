@@ -40,6 +40,7 @@ def rows(stay):
 
 
 @pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.slow
 def test_real_optima(reference, name):
     result = PLAIN[name].fit(reference, seed=0)
     assert PLAIN[name].reached_by(result)
@@ -149,6 +150,7 @@ def test_collinear_columns_are_regularised():
 
 @pytest.mark.parametrize("family", [bh.Normal(), bh.Poisson(), bh.Gamma(), bh.Categorical()])
 @pytest.mark.parametrize("y", [[3], [3] * 20, [1, 2]])
+@pytest.mark.slow
 def test_next_to_no_data_still_gives_a_model(family, y):
     with warnings.catch_warnings(action="ignore", category=bh.FitWarning):
         result = fit(y, family, 2, n_starts=8)

@@ -11,6 +11,7 @@ from tests.enumeration import Enumeration
 INITIAL, MOVES = np.array([0.5, 0.5]), np.array([[0.9, 0.1], [0.2, 0.8]])
 A = np.array([[2.0, 9, 9], [9, 2, 2]])
 MU, SCALE = np.array([[0.0, 0], [6, -6]]), np.array([[[1, 0.5], [0.5, 1]], [[2, 0], [0, 0.5]]])
+pytestmark = pytest.mark.slow
 
 
 class Shares(bh.VectorFamily):

@@ -22,6 +22,7 @@ def posterior():
     return quick_fit(SERIES, bh.Normal(), states=["calm", "storm"], groups=DAYS.month, draws=500)
 
 
+@pytest.mark.slow
 def test_labels(posterior):
     idata = posterior.idata
     assert {"transition[calm, storm]", "mu[storm]", "initial[calm]"} < set(az.summary(idata).index)
@@ -76,6 +77,7 @@ def test_leaving_out_sequences(posterior):
 
 @pytest.mark.filterwarnings("ignore::bayes_hmm.FitWarning")
 @pytest.mark.parametrize("k", [1, 2, 3])
+@pytest.mark.slow
 def test_compare_picks_the_true_number_of_states(k):
     transition = 0.85 * np.eye(k) + 0.15 / k
     hmm = bh.HMM("stationary", transition, bh.Normal(3 * np.arange(k), 1))
@@ -85,6 +87,7 @@ def test_compare_picks_the_true_number_of_states(k):
 
 
 @pytest.mark.filterwarnings("ignore::bayes_hmm.FitWarning")
+@pytest.mark.slow
 def test_compare_gives_the_same_table_on_a_dask_cluster():
     from dask.distributed import Client
 

@@ -82,6 +82,7 @@ def jacobian(function, x, step=1e-5):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_the_sampled_density_is_the_models(name):
     dataset, space = parts(**MODELS[name])
     target, model = Target(dataset, space), pymc_model(dataset, space)
@@ -152,6 +153,7 @@ def test_a_sparse_prior_has_a_finite_density_where_transitions_round_to_zero():
         assert np.isfinite(gradient).all()
 
 
+@pytest.mark.slow
 def test_a_two_state_model_compiles_quietly(capfd, caplog):
     y = np.repeat([0.0, 4.0, 0.0], 10) + np.sin(np.arange(30))
     for data in (y, -y):  # Which entry of a row is the reference depends on the data.

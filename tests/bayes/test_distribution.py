@@ -161,6 +161,7 @@ def chain(emission, **options):
     ids=["complete", "gaps", "Numba"],
 )
 @pytest.mark.parametrize("name", EMISSIONS)
+@pytest.mark.slow
 def test_density_and_gradient_match_enumeration(name, gaps, backend):
     y, emission, log_density = EMISSIONS[name]
     observed = y.astype(float)

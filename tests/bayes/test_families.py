@@ -9,6 +9,8 @@ import bayes_hmm as bh
 from tests.bayes.helpers import PYTHON, assert_recovered, flat, quick_fit
 from tests.families import FAMILIES, TRANSITION
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def fitted(request):

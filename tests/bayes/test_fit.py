@@ -171,6 +171,7 @@ def test_a_second_fit_compiles_nothing(monkeypatch, family, y):
 
 
 @pytest.mark.parametrize("sampler", ["pymc", "numpyro"])
+@pytest.mark.slow
 def test_other_keywords_go_to_pymc(sampler):
     options = {"nuts_sampler": sampler, "cores": 1, "chains": 1, "target_accept": 0.9}
     posterior = quick_fit(Y, bh.Normal(sigma=bh.Shared()), 2, draws=300, tune=300, **options)

@@ -29,6 +29,7 @@ PAIRS = [(1, "1")] + [
         (("a", 1), ("b", 2)),
     ]
 ]
+pytestmark = pytest.mark.slow
 
 
 def through_every_step(path, y, family, **options):
@@ -82,7 +83,6 @@ def test_parts(a, b, tmp_path):
     assert loaded.forecast(draws=2).mean.columns.tolist() == [a, b]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("container", [np.asarray, pd.DataFrame])
 def test_vector_parts_without_names(container, tmp_path):
     parts = {name: bh.MvNormal(np.full((2, 2), np.nan), covariance="diagonal") for name in "ab"}

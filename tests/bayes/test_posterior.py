@@ -319,6 +319,7 @@ def test_a_posterior_keeps_the_data_that_its_model_had():
         "Dirichlet",
     ],
 )
+@pytest.mark.slow
 def test_an_emission_is_read_with_the_density_that_pymc_gives_it(emission, y):
     posterior = handwritten(emission, y)
     first = each_draw(posterior)[0]

@@ -10,6 +10,7 @@ import bayes_hmm as bh
 from tests.bayes.helpers import PYTHON, assert_recovered, flat, quick_fit
 
 
+@pytest.mark.slow
 def test_moves_have_the_exact_posterior_of_one_stay_and_under_one_exit():
     states = np.repeat([0, 1, 2, 3, 4, 0, 2], 50)
     known = bh.Normal(np.arange(5.0), 1)
@@ -40,6 +41,7 @@ RARE = np.r_[np.zeros(1000, int), np.ones(12, int), np.zeros(1000, int)]
 
 
 @pytest.mark.parametrize("family", ["Normal", "Poisson", "MvNormal"])
+@pytest.mark.slow
 def test_a_rare_state_far_from_the_rest_is_believed(family):
     rng = np.random.default_rng(0)
     y, name, truth = {
@@ -57,6 +59,7 @@ def test_a_rare_state_far_from_the_rest_is_believed(family):
     assert_recovered(draws, truth)
 
 
+@pytest.mark.slow
 def test_covariances_are_drawn_from_the_prior_that_is_sampled():
     """Its log scales are normal, and its correlations uniform."""
     y = np.random.default_rng(0).normal(size=(50, 2)) * [1, 100]

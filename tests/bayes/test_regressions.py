@@ -15,6 +15,7 @@ RNG = np.random.default_rng(0)
 N = 400
 STICKY = np.array([[0.9, 0.1], [0.15, 0.85]])
 HALF = np.array([0.5, 0.5])
+pytestmark = pytest.mark.slow
 
 
 class Model(NamedTuple):

@@ -16,6 +16,7 @@ from pymc.distributions.transforms import Ordered
 import bayes_hmm as bh
 
 STICKY = np.array([[4.0, 2.0], [2.0, 4.0]])
+pytestmark = pytest.mark.slow
 
 
 def ordered(name, means, *, positive):

@@ -20,6 +20,7 @@ def model(name="x"):
     return bh.build_model(np.array([[1, 0.0], [2, 0.0], [2, 0.0]]), family, 1)
 
 
+@pytest.mark.slow
 def test_the_density_is_that_of_fit_even_where_the_probabilities_underflow():
     dataset = model()["y"].owner.op.dataset
     space = Space(dataset.structure.learned, {"x_p": A[None] / A.sum()}, {"x_p": np.ones((1, 3))})

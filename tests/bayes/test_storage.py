@@ -72,6 +72,7 @@ def test_a_loaded_posterior_saves_again(posterior, saved):
     ],
     ids=["symbols", "shared", "interleaved", "vectors", "own family"],
 )
+@pytest.mark.slow
 def test_round_trip(y, family, options, tmp_path):
     posterior = quick_fit(y, family, 2, draws=10, **options)
     posterior.save(tmp_path / "posterior.nc")
@@ -123,6 +124,7 @@ def test_a_plain_arviz_file_is_refused(posterior, tmp_path):
         ("json", lambda x: x[:-9]),
     ],
 )
+@pytest.mark.slow
 def test_damaged_contents_are_refused(saved, name, damage):
     with xr.open_datatree(saved) as opened:
         tree = opened.load()

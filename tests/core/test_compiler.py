@@ -25,6 +25,7 @@ def run_plain_scan(op, *arrays):
     [*((k, FORMS[0]) for k in (1, 2, 3, 5, 9, 33, 70)), (9, FORMS[1]), (33, FORMS[2])],
     ids=lambda x: str(x) if isinstance(x, int) else "-".join(x),
 )
+@pytest.mark.slow
 def test_kernel_equals_the_plain_scan(k, form):
     rng = np.random.default_rng(k)
     # The lengths leave a remainder after the loops over lanes and over blocks of rows.

@@ -30,6 +30,7 @@ jax = pytest.importorskip("jax")
 from bayes_hmm.core.jax import SCHEDULES, dispatch, run  # noqa: E402
 
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
+pytestmark = pytest.mark.slow
 
 
 def padded(case, k=4, n_steps=100_001):
