@@ -101,7 +101,7 @@ def _keys(data: Sequences, individuals: set) -> pd.DataFrame:
     last = pd.DataFrame() if data.covariates is None else data.covariates.iloc[data.ends]
     if data.names is None:
         return last[[x for x in last if x in individuals and last[x].is_unique and len(last) > 1]]
-    keys = {}
+    keys: dict = {}
     for level in map(data.names.get_level_values, range(data.names.nlevels)):
         alike = (x for x in last if last[x].tolist() == level.tolist())
         keys[next(alike, f"group {len(keys)}") if level.name is None else level.name] = level.array
@@ -113,7 +113,7 @@ def _listed(given: Any, names: pd.Index | None) -> Any:
     if isinstance(given, dict) and names is not None and given.keys() == set(names):
         return [
             np.atleast_1d(x) if np.ndim(x) == 0 and not isinstance(x, dict) else x
-            for x in map(given.get, names)
+            for x in map(given.__getitem__, names)
         ]
     return given
 

@@ -50,7 +50,7 @@ def transitions(
         In continuous time: the length of time that the matrix spans.
     """
     check_model(model)
-    if np.ndim(gap):
+    if np.iterable(gap):
         raise ValueError("gap must be one length of time, since one matrix is plotted")
     formula = getattr(model._structure.transition, "formula", None)
     if formula is not None and covariates is not None:

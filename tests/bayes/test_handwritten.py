@@ -106,7 +106,6 @@ def test_what_describes_the_steps_must_fit_them(options):
     [{"lengths": [20]}, {"known_states": [0] * 20}, {"missing": Y > 3}],
     ids=lambda x: next(iter(x)),
 )
-@pytest.mark.slow
 def test_it_must_still_fit_after_set_data(options, mode):
     with pm.Model() as model:
         emission = pm.Normal.dist(pm.Normal("mu", shape=2))

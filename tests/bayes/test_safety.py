@@ -127,7 +127,6 @@ def test_pymcs_other_spellings_work(options):
 @pytest.mark.parametrize(
     "options", [{}, pytest.param({"nuts_sampler": "nutpie"}, marks=pytest.mark.slow)]
 )
-@pytest.mark.slow
 def test_ctrl_c_is_an_interrupt(options, monkeypatch):
     def interrupted(self, **_):
         raise KeyboardInterrupt

@@ -77,7 +77,6 @@ def with_outliers(seed, form):
 
 
 @pytest.mark.parametrize("form", [pytest.param(x, marks=slow) for x in FORMS], ids="-".join)
-@pytest.mark.slow
 def test_every_result_is_exact(form):
     for seed in range(40):
         check(run_kernel, with_outliers(seed, form))

@@ -164,7 +164,6 @@ def plain(inputs, outputs):
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else slow) for x in CASES])
-@pytest.mark.slow
 def test_kernel_equals_pytensor(name):
     inputs, outputs = graph(name)
     kernel, reference = Kernel(inputs, outputs).call, plain(inputs, outputs)
