@@ -1,6 +1,6 @@
 """How often do the intervals of a default `bh.fit` cover a fixed truth?
 
-    uv run python -m tests.calibration.coverage [case ...]
+    uv run python -m tests.calibration.intervals [case ...]
 
 Simulation-based calibration draws its truths from the prior, so it cannot see a prior that
 overrules the data. Here the truths are ones that users meet, and the priors are the defaults. It
