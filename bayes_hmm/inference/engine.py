@@ -204,14 +204,18 @@ class Engine:
         forwards = partial(self._forwards, delicate=wanted != _VALUE)
         walk: Callable = self._backwards if two_way else forwards
 
-        def work(run: list[Piece]) -> list:
+        def sums_over(run: list[Piece]) -> list:
             total: list = []
-            try:
-                for piece, _, results in walk(run, wanted, semiring):
-                    total = _added(total, [results[wanted[0]], *(take(piece, results) or ())])
-            except _TooDeep:
-                return work([run[0]._replace(stop=run[-1].stop, closes=True)])
+            for piece, _, results in walk(run, wanted, semiring):
+                total = _added(total, [results[wanted[0]], *(take(piece, results) or ())])
             return total
+
+        def work(run: list[Piece]) -> list:
+            # Not recursive: a closure that holds itself would keep the results until a collection.
+            try:
+                return sums_over(run)
+            except _TooDeep:
+                return sums_over([run[0]._replace(stop=run[-1].stop, closes=True)])
 
         total: list = []
         for sums in ordered_map(work, self._runs(two_way)):

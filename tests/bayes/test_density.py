@@ -137,6 +137,7 @@ def test_prior_draws_respect_what_is_known(name):
     assert idata.prior_predictive["y"].shape == (1, 3, *np.shape(MODELS[name]["y"]))
 
 
+@pytest.mark.slow
 def test_a_sparse_prior_has_a_finite_density_where_transitions_round_to_zero():
     sparse = pm.Dirichlet.dist(np.full((2, 2), 0.05))
     dataset, space = parts(SHORT, bh.Normal(), transition=sparse)
